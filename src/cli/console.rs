@@ -1,13 +1,13 @@
 //! Where a guest's output goes: standard output is its console, or its program's output alone.
 
 use super::guest_output::GuestOutput;
-use super::messages::say;
-use super::{interactive, signals, terminal};
+use super::messages::{SETUP_FAILED, say, warn_ignored};
+use super::{interactive, outputs, signals, terminal};
 use crate::backend::{ExitReason, Hosts};
-use crate::image::ResultFiles;
+use crate::image::{InitrdFile, ResultFiles};
 use crate::session::{Guest, Observer, Session, SessionOptions};
-use crate::trace::GuestText;
-use crate::util::{LogError, for_stderr};
+use crate::trace::{GuestText, HostKind};
+use crate::util::{FileKind, LogError, clock, for_stderr};
 use crate::vmm::devices::Stream;
 use crate::vmm::disk::DiskConfig;
 use anyhow::Context;
@@ -30,25 +30,40 @@ pub struct ConsoleOptions {
     pub interactive: bool,
     pub is_linux: bool,
     pub disks: Vec<DiskConfig>,
+    /// Linux's, if the user has named one.
+    pub initrd: Option<InitrdFile>,
+    pub names_outer_kernel: bool,
+}
+
+impl ConsoleOptions {
+    pub fn warn_of_ignored_flags(&self, session: &Session) {
+        if self.names_outer_kernel && session.header.host == HostKind::Native {
+            warn_ignored("--outer-kernel", "on this machine's KVM; add --host emulated");
+        }
+    }
 }
 
 /// Runs `guest` to its end with the user's terminal as its console, and tells the user if that end
-/// was not a plain one. `None` means that the reader of our output went away.
+/// was not a plain one. Returns the exit status.
 pub fn run_on_terminal(
     guest: Guest,
     options: SessionOptions,
     console: &ConsoleOptions,
-) -> anyhow::Result<Option<ExitReason>> {
+) -> anyhow::Result<u8> {
     let mut output = Console::new(console, console.runs_program)?;
     let mut hosts = Hosts::default();
     let options = SessionOptions { user: signals::catch_interrupts()?, ..options };
     let mut session = Session::start(guest, options, &mut hosts)?;
-    output.due = console.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+    console.warn_of_ignored_flags(&session);
+    output.due = console.timeout.and_then(|timeout| clock::now().checked_add(timeout));
     let keyboard = match console.interactive {
         true => Some(terminal::Keyboard::take_all(console.is_linux)),
         false => (!console.runs_program).then(terminal::Keyboard::take),
     };
     if terminal::in_background() {
+        if console.interactive {
+            warn_ignored("--interactive", "in the background");
+        }
         session.end_input();
     } else if console.interactive {
         interactive::start(&mut session)?;
@@ -57,9 +72,6 @@ pub fn run_on_terminal(
     }
     let reason = session.wait(&mut output)?;
     drop(keyboard);
-    if output.reader_left {
-        return Ok(None);
-    }
     output.report_dropped();
     if reason.is_crash() || reason == ExitReason::Timeout {
         output.show_hidden_tail();
@@ -73,7 +85,7 @@ pub fn run_on_terminal(
             "the guest had only the program and its libraries; if it needs other files of this machine, add --host-root",
         );
     }
-    Ok(Some(reason))
+    Ok(output.status(&reason))
 }
 
 pub struct Console {
@@ -83,7 +95,7 @@ pub struct Console {
     /// Standard output and standard error.
     outputs: [GuestOutput; 2],
     due: Option<Instant>,
-    reader_left: bool,
+    initrd: Option<InitrdFile>,
     interactive: bool,
     results: Option<ResultFiles>,
     disks: Vec<DiskConfig>,
@@ -92,6 +104,12 @@ pub struct Console {
 impl Console {
     /// If `hidden`, the guest's console goes to `--console` or nowhere.
     pub fn new(options: &ConsoleOptions, hidden: bool) -> anyhow::Result<Self> {
+        if let Some(path) = &options.file {
+            outputs::claim("--console", path, FileKind::Log)?;
+        }
+        if let Some(folder) = &options.results {
+            outputs::warn_of_dash("--results", folder);
+        }
         let unwritable =
             |what, path: &Path| format!("cannot write the {what} to {}", path.display());
         let file = |path| File::create(path).with_context(|| unwritable("console", path));
@@ -104,15 +122,32 @@ impl Console {
                 GuestOutput::new(io::stderr(), options.interactive)?,
             ],
             due: None,
-            reader_left: false,
+            initrd: options.initrd.clone(),
             interactive: options.interactive,
             results: options.results.as_deref().map(results).transpose()?,
             disks: options.disks.clone(),
         })
     }
 
-    /// Says why the guest's disks gave it errors, and why its result files did not all arrive.
+    /// The guest's own status, unless that is 0 although some of its output was lost.
+    pub fn status(&self, reason: &ExitReason) -> u8 {
+        let was_dropped = self.outputs.iter().any(|output| output.dropped > 0);
+        let lacks_results = self.results.as_ref().is_some_and(|results| !results.is_complete());
+        let was_not_saved = self.disks.iter().any(DiskConfig::lacked_room);
+        match reason.status() {
+            0 if was_dropped || lacks_results || was_not_saved => SETUP_FAILED,
+            status => status,
+        }
+    }
+
+    /// Says what is wrong with the initrd of a kernel that panicked, why the guest's disks gave it
+    /// errors, and why its result files did not all arrive.
     pub fn report_failures(&self, reason: &ExitReason) {
+        if matches!(reason, ExitReason::Panic(_))
+            && let Some(problem) = self.initrd.as_ref().and_then(InitrdFile::problem)
+        {
+            say(problem);
+        }
         for failure in self.disks.iter().filter_map(DiskConfig::failure) {
             say(failure);
         }
@@ -153,12 +188,8 @@ impl Console {
     }
 
     fn show(&mut self, which: usize, bytes: &[u8]) -> io::Result<()> {
-        let overdue = || signals::interrupted() || self.due.is_some_and(|due| Instant::now() > due);
-        match self.outputs[which].write(bytes, overdue) {
-            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => self.reader_left = true,
-            other => other?,
-        }
-        Ok(())
+        let overdue = || signals::interrupted() || self.due.is_some_and(|due| clock::now() > due);
+        self.outputs[which].write(bytes, overdue)
     }
 }
 
@@ -175,9 +206,5 @@ impl Observer for Console {
             (Stream::Stderr, ..) => self.show(1, bytes),
             (Stream::Files, ..) => self.results.as_mut().map_or(Ok(()), |to| to.write_all(bytes)),
         }
-    }
-
-    fn wants_stop(&mut self) -> bool {
-        self.reader_left
     }
 }

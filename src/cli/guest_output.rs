@@ -1,12 +1,13 @@
 //! Writing a guest's output to standard output or standard error, which may be a terminal that
 //! obeys escape codes, or a pipe that nobody reads.
 
+use crate::util::clock;
 use crate::view::escapes::{Piece, Splitter};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use std::fs::File;
 use std::io::{self, IsTerminal, Write};
 use std::os::fd::AsFd;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 /// Once the run should be over, a reader that takes nothing for this long is not waited for.
 const TIMEOUT: Duration = Duration::from_secs(2);
@@ -43,9 +44,9 @@ impl GuestOutput {
     }
 
     fn wait_for_room(&self, overdue: impl Fn() -> bool) -> bool {
-        let start = Instant::now();
+        let start = clock::now();
         while !self.has_room() {
-            if overdue() && start.elapsed() > TIMEOUT {
+            if overdue() && clock::now() - start > TIMEOUT {
                 return false;
             }
         }

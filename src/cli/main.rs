@@ -3,9 +3,14 @@
 use super::commands::{
     doctor, export, image, inspect, list, manual, pt, record, report, run, script, test, top,
 };
-use super::messages::{FAILED, SETUP_FAILED, say};
+use super::messages::{CLOSED_PIPE, FAILED, SETUP_FAILED, say};
+use super::signals;
+use crate::session::SessionError;
+use crate::util::{LogError, lost_message, overwrite};
 use clap::{CommandFactory, Parser, Subcommand};
-use std::{io, process::ExitCode};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use std::io::{self, Write};
+use std::process::ExitCode;
 
 /// perf and strace for a virtual machine, from the outside.
 #[derive(Parser)]
@@ -60,18 +65,50 @@ impl Command {
 
 /// Runs the `guestscope` command with this process's arguments.
 pub fn main() -> ExitCode {
-    let cli = Cli::parse();
+    signals::catch().log_error("catch signals");
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(mistake) if mistake.use_stderr() => mistake.exit(),
+        Err(help) => {
+            return finish(help.print().map(|()| ExitCode::SUCCESS).map_err(Into::into), FAILED);
+        }
+    };
     let filter = if cli.verbose { "guestscope=debug" } else { "off" };
     env_logger::init_from_env(env_logger::Env::default().default_filter_or(filter));
+    overwrite::start_noting_files();
     let (result, on_failure) = cli.command.run();
-    result.unwrap_or_else(|error| {
-        let closed_pipe = error.chain().any(|cause| {
-            cause.downcast_ref::<io::Error>().is_some_and(|e| e.kind() == io::ErrorKind::BrokenPipe)
-        });
-        if closed_pipe {
-            return ExitCode::SUCCESS;
+    finish(result, on_failure)
+}
+
+/// The exit status, which is 0 only if all output has been written.
+fn finish(result: anyhow::Result<ExitCode>, on_failure: u8) -> ExitCode {
+    let flushed = result.and_then(|status| Ok(io::stdout().flush().map(|()| status)?));
+    match (flushed, lost_message()) {
+        (Ok(status), Some(lost)) if status == ExitCode::SUCCESS => {
+            if lost == io::ErrorKind::BrokenPipe { CLOSED_PIPE } else { on_failure }.into()
         }
-        say(format_args!("{error:#}"));
-        ExitCode::from(on_failure)
+        (Ok(status), _) => status,
+        (Err(error), _) => {
+            let closed_pipe = is_closed_pipe(&error);
+            // `| head` needs no explanation.
+            if !(closed_pipe && stdout_has_no_reader()) {
+                say(format_args!("{error:#}"));
+            }
+            if closed_pipe { CLOSED_PIPE } else { on_failure }.into()
+        }
+    }
+}
+
+fn is_closed_pipe(error: &anyhow::Error) -> bool {
+    error.chain().any(|cause| {
+        cause.downcast_ref::<io::Error>().is_some_and(|e| e.kind() == io::ErrorKind::BrokenPipe)
+            || cause.downcast_ref().is_some_and(SessionError::is_closed_pipe)
     })
+}
+
+fn stdout_has_no_reader() -> bool {
+    let stdout = io::stdout();
+    // Errors and hang-ups are reported without being asked for.
+    let mut wanted = [PollFd::new(&stdout, PollFlags::empty())];
+    poll(&mut wanted, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
 }

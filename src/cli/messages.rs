@@ -8,6 +8,24 @@ use std::time::Duration;
 pub const FAILED: u8 = 1;
 /// A command that starts a guest has failed itself.
 pub const SETUP_FAILED: u8 = 125;
+/// An output was a pipe that its reader closed, as a shell reports SIGPIPE.
+pub const CLOSED_PIPE: u8 = 141;
+
+pub fn warn(message: impl std::fmt::Display) {
+    say(format_args!("warning: {message}"));
+}
+
+/// `when` completes "FLAG is ignored ...".
+pub fn warn_ignored(flag: &str, when: &str) {
+    warn(format_args!("{flag} is ignored {when}"));
+}
+
+/// The same for each of the `flags` that was given.
+pub fn warn_all_ignored(flags: &[(&str, bool)], when: &str) {
+    for (flag, _) in flags.iter().filter(|(_, given)| *given) {
+        warn_ignored(flag, when);
+    }
+}
 
 /// Only another VMM's guest has one.
 pub fn say_longest_pause(pause: Option<Duration>) {

@@ -9,6 +9,7 @@ mod guest_output;
 mod interactive;
 mod main;
 mod messages;
+mod outputs;
 mod signals;
 mod terminal;
 

@@ -34,7 +34,7 @@ fn check(name: &'static str, outcome: anyhow::Result<String>) -> Check {
 }
 
 fn try_mode(mode: PtMode) -> anyhow::Result<String> {
-    let folder = tempfile::tempdir()?;
+    let folder = crate::util::ScratchFolder::new_in(&std::env::temp_dir())?;
     let path = folder.path().join("trace");
     let steps = (mode == PtMode::Soft).then_some(STEPS);
     let pt = Some(PtOptions { mode, buffer_bytes: None, snapshot: false, steps });

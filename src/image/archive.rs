@@ -1,14 +1,18 @@
 //! An initramfs in the `newc` cpio format. Its bytes depend on names, modes and contents alone:
 //! entries are sorted, owned by root and dated 1970. Only what flags bring in keeps its time.
+//! Names are as [`path_text`] has them.
 
 use std::collections::BTreeMap;
+use std::ffi::OsStr;
 use std::fs;
 use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 
 use super::guest_path::normal;
 use super::{Blob, ImageError, libraries};
+use crate::util::{overwrite::note_input, path_text};
 
 const FOLDER: u32 = 0o040_000;
 const FILE: u32 = 0o100_000;
@@ -19,6 +23,8 @@ const KIND: u32 = 0o170_000;
 const LIMIT: u64 = 2 << 30;
 /// As many as Linux follows.
 const MAX_LINKS: usize = 40;
+/// An entry's name follows its header.
+const HEADER_BYTES: usize = 110;
 
 struct Entry {
     mode: u32,
@@ -105,9 +111,9 @@ impl Archive {
             if entry.mode & KIND != SYMLINK {
                 return Some(&entry.data);
             }
-            let target = str::from_utf8(&entry.data).ok()?;
+            let target = path_text::encode(OsStr::from_bytes(&entry.data));
             path = match target.starts_with('/') {
-                true => normal(target),
+                true => normal(&target),
                 false => normal(&format!("{path}/../{target}")),
             };
         }
@@ -135,7 +141,7 @@ impl Archive {
     }
 
     pub fn add_symlink(&mut self, path: &str, target: &str) {
-        let data = Blob::new(target.to_owned());
+        let data = Blob::new(path_text::bytes(target));
         self.insert(path, Entry { mode: SYMLINK | 0o777, data, device: (0, 0) });
     }
 
@@ -156,6 +162,7 @@ impl Archive {
         mode: Option<u32>,
     ) -> Result<(), ImageError> {
         let metadata = fs::metadata(host).map_err(ImageError::file("read", host))?;
+        note_input(host);
         let too_large = || ImageError::TooLarge { path: host.to_owned() };
         (metadata.len() <= LIMIT).then_some(()).ok_or_else(too_large)?;
         // Small files are read, since a process may have only so many mappings.
@@ -207,10 +214,16 @@ fn write_entry(
     time: u32,
 ) -> io::Result<()> {
     let (major, minor) = entry.device;
-    let header = cpio::NewcBuilder::new(path).ino(inode).mode(entry.mode).mtime(time);
-    let mut writer = header.rdev_major(major).rdev_minor(minor).write(out, entry.data.len() as u32);
+    // The crate takes only UTF-8, so the name goes in afterwards.
+    let name = path_text::bytes(path);
+    let name_at = out.len() + HEADER_BYTES;
+    let header = cpio::NewcBuilder::new(&" ".repeat(name.len()));
+    let header = header.ino(inode).mode(entry.mode).mtime(time).rdev_major(major).rdev_minor(minor);
+    let mut writer = header.write(&mut *out, entry.data.len() as u32);
     writer.write_all(&entry.data)?;
-    writer.finish().map(drop)
+    writer.finish()?;
+    out[name_at..][..name.len()].copy_from_slice(&name);
+    Ok(())
 }
 
 #[cfg(test)]

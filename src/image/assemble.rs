@@ -9,9 +9,10 @@ use super::inputs::{Inputs, Kernel};
 use super::linux::{self, Initramfs};
 use super::root_disk::{self, DiskBoot};
 use super::{
-    Archive, Blob, Image, ImageError, Request, Share, blob, loader_cache, program, share_options,
+    Archive, Blob, Image, ImageError, InitrdFile, Request, Share, blob, loader_cache, program,
+    share_options,
 };
-use crate::util::say;
+use crate::util::{path_text, say};
 
 /// What a stock kernel needs in order to mount an ext4 disk, where it is not built in.
 const DISK_MODULES: &[&str] = &["virtio_pci", "virtio_blk", "crc32c_generic", "ext4"];
@@ -105,6 +106,8 @@ fn settings(request: &Request, inputs: &mut Inputs, kernel: &Kernel) -> Result<I
         (Some(path), _) => Some(Blob::open(path)?),
         (None, written) => written.as_deref().map(|path| inputs.open(path)).transpose()?,
     };
+    let initrd_path =
+        request.initrd.clone().or_else(|| Some(inputs.path(manifest.initrd.as_ref()?)));
     let mut boot_modules = Vec::new();
     for module in &manifest.boot_module {
         let cmdline = module.cmdline.clone().unwrap_or_else(|| module.from.display().to_string());
@@ -113,9 +116,9 @@ fn settings(request: &Request, inputs: &mut Inputs, kernel: &Kernel) -> Result<I
     for text in &request.boot_modules {
         let file = text
             .split_once(' ')
-            .filter(|_| !Path::new(text).exists())
+            .filter(|_| !path_text::decode(text).exists())
             .map_or(&**text, |(file, _)| file);
-        boot_modules.push((Blob::open(Path::new(file))?, text.clone()));
+        boot_modules.push((Blob::open(&path_text::decode(file))?, text.clone()));
     }
     let disks = root_disk::disks(request, manifest);
     let own_disks = if request.disks.is_empty() { &disks[..] } else { &[] };
@@ -131,6 +134,9 @@ fn settings(request: &Request, inputs: &mut Inputs, kernel: &Kernel) -> Result<I
         name: None,
         sha256: None,
         kernel: kernel.bytes.clone(),
+        initrd_file: initrd_path
+            .zip(initrd.clone())
+            .map(|(path, bytes)| InitrdFile { path, bytes }),
         initrd,
         cmdline: join([&manifest.cmdline, request.cmdline.as_deref().unwrap_or_default()]),
         boot_modules,

@@ -10,6 +10,7 @@ use std::sync::{Arc, OnceLock};
 use sha2::{Digest, Sha256};
 
 use super::ImageError;
+use crate::util::overwrite::note_input;
 
 /// The most that is read from a pipe or a device, which may never end.
 const STREAM_LIMIT: u64 = 1 << 30;
@@ -29,6 +30,7 @@ impl Blob {
 
     /// Maps a file, or reads a pipe.
     pub fn open(path: &Path) -> Result<Self, ImageError> {
+        note_input(path);
         Self::try_open(path).map_err(ImageError::file("read", path))
     }
 

@@ -1,7 +1,7 @@
 //! The content-addressed cache. `blobs/SHA256` holds contents, and `names/` says which blob
 //! came out of which recipe. Entries appear by rename, so readers take no lock.
 
-use crate::util::LogError;
+use crate::util::{LogError, NewFile, ScratchFolder};
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
@@ -79,13 +79,13 @@ impl Cache {
 
     pub(super) fn write(&self, path: &Path, bytes: &[u8]) -> Result<(), ImageError> {
         let attempt = || -> io::Result<()> {
-            let mut file = tempfile::NamedTempFile::new_in(self.dir.join("tmp"))?;
-            file.write_all(bytes)?;
-            file.as_file().set_permissions(fs::Permissions::from_mode(0o644))?;
+            let mut new = NewFile::create(path, NewFile::PRIVATE)?;
+            new.file.write_all(bytes)?;
+            new.file.set_permissions(fs::Permissions::from_mode(0o644))?;
             // The time must not reach the disk before the contents.
-            file.as_file().sync_data()?;
-            file.as_file().set_modified(expected_mtime(bytes.len() as u64))?;
-            file.persist(path).map(drop).map_err(|failure| failure.error)
+            new.file.sync_data()?;
+            new.file.set_modified(expected_mtime(bytes.len() as u64))?;
+            new.commit()
         };
         attempt().map_err(|cause| self.error(cause))
     }
@@ -155,8 +155,8 @@ impl Cache {
         Ok(file)
     }
 
-    pub(super) fn scratch(&self) -> Result<tempfile::TempDir, ImageError> {
-        tempfile::tempdir_in(self.dir.join("tmp")).map_err(|cause| self.error(cause))
+    pub(super) fn scratch(&self) -> Result<ScratchFolder, ImageError> {
+        ScratchFolder::new_in(&self.dir.join("tmp")).map_err(|cause| self.error(cause))
     }
 }
 

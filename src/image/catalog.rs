@@ -1,6 +1,6 @@
 //! Building, listing and verifying the images of manifests.
 
-use crate::util::LogError;
+use crate::util::{NewFile, overwrite};
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -48,6 +48,23 @@ fn parts(image: &Image) -> Vec<(String, Blob)> {
     parts
 }
 
+/// The files to write into `folder`. An input may stay there if it is the same as its output.
+fn outputs_in<'a>(
+    folder: &Path,
+    parts: &'a [(String, Blob)],
+) -> Result<Vec<(PathBuf, &'a Blob)>, ImageError> {
+    let mut outputs = Vec::new();
+    for (name, blob) in parts {
+        let path = folder.join(name);
+        match overwrite::check_output_in(folder, &path) {
+            Ok(()) => outputs.push((path, blob)),
+            Err(_) if Blob::open(&path)?.sha256() == blob.sha256() => {}
+            Err(cause) => return Err(ImageError::Output { path, cause }),
+        }
+    }
+    Ok(outputs)
+}
+
 /// Builds the image into the cache, and into `output` if given, and writes its lock.
 /// With `update`, the old lock is disregarded and packages move to their current versions.
 pub fn build(
@@ -64,25 +81,20 @@ pub fn build(
         return Err(lock::mismatch(manifest, difference));
     }
     let parts = parts(&image);
-    for (path, blob) in parts.iter().filter_map(|(name, blob)| Some((output?.join(name), blob))) {
-        if manifest.names_file(&path) && Blob::open(&path)?.sha256() != blob.sha256() {
-            return Err(ImageError::OutputIsInput { path });
-        }
-    }
+    let outputs = output.map(|folder| outputs_in(folder, &parts)).transpose()?;
     if old.as_ref() != Some(&new) {
         new.write(&lock_path)?;
     }
-    for (name, blob) in &parts {
+    for (_, blob) in &parts {
         if cache.get(blob.sha256()).is_none() {
             cache.put(blob)?;
         }
-        if let Some(folder) = output {
-            let path = folder.join(name);
-            // The old file may be one of the inputs, which are mapped.
-            fs::remove_file(&path).log_error("remove an old output file");
-            let written = fs::create_dir_all(folder).and_then(|()| fs::write(&path, &**blob));
-            written.map_err(ImageError::file("write", &path))?;
-        }
+    }
+    if let Some(folder) = output {
+        fs::create_dir_all(folder).map_err(ImageError::file("write", folder))?;
+    }
+    for (path, blob) in outputs.unwrap_or_default() {
+        NewFile::write(&path, NewFile::PUBLIC, blob).map_err(ImageError::file("write", &path))?;
     }
     let absolute = std::path::absolute(&manifest.path).unwrap_or_default();
     let listed = Listed {

@@ -72,8 +72,8 @@ pub enum ImageError {
     Compile { path: PathBuf, cause: CompileError },
     #[error("--env {setting}: give NAME=VALUE, or the name of a variable that is set")]
     Variable { setting: String },
-    #[error("{} is one of the inputs; choose another -o", path.display())]
-    OutputIsInput { path: PathBuf },
+    #[error("cannot write {}: {cause}; choose another -o", path.display())]
+    Output { path: PathBuf, cause: crate::util::overwrite::Conflict },
     #[error("{0} has no lock yet; run `guestscope image build {0}`", manifest.display())]
     NoLock { manifest: PathBuf },
     #[error(

@@ -1,6 +1,7 @@
 //! Paths inside the guest: their normal form, and which of them the user may write to.
 
 use super::ImageError;
+use crate::util::path_text;
 
 /// The working folder of the guest's program.
 pub const WORK: &str = "/work";
@@ -27,11 +28,12 @@ pub fn in_guest(path: &str) -> String {
 /// [`in_guest`], for a place that the user wrote.
 pub fn checked_path(path: &str) -> Result<String, ImageError> {
     let place = in_guest(path);
+    let length = |text| path_text::bytes(text).len();
     let reason = if path.split('/').any(|part| part == "..") {
         "`..` is not allowed; give the place from the guest's root"
     } else if path.contains('\0') {
         "it has a NUL character"
-    } else if path.len() > 4000 || path.split('/').any(|part| part.len() > 255) {
+    } else if length(path) > 4000 || path.split('/').any(|part| length(part) > 255) {
         "it is too long for Linux"
     } else if ["proc", "sys", "dev", ".guestscope"].map(Some).contains(&place.split('/').nth(1)) {
         "/proc, /sys, /dev and /.guestscope belong to the system"

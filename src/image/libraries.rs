@@ -12,6 +12,7 @@ use object::read::elf::{Dyn, FileHeader, ProgramHeader};
 use super::error::ProgramError;
 use super::guest_path::in_guest;
 use super::{Blob, ImageError};
+use crate::util::path_text;
 
 /// glibc's loaders, which are what loads a library that does not name one.
 const LOADERS: [(u16, &str); 2] =
@@ -145,12 +146,14 @@ fn search(
 fn expand(list: Option<&str>, (host, guest): &Placed) -> Vec<Placed> {
     let Some(list) = list else { return Vec::new() };
     let real = fs::canonicalize(host).unwrap_or_else(|_| host.clone());
-    let host_origin = real.parent().unwrap_or(&real).to_string_lossy();
+    let host_origin = path_text::encode(real.parent().unwrap_or(&real));
     let guest_origin = format!("/{}", guest.rsplit_once('/').map_or("", |(folder, _)| folder));
     let fill =
         |folder: &str, origin: &str| folder.replace("${ORIGIN}", origin).replace("$ORIGIN", origin);
     (list.split(':').take(256))
-        .map(|folder| (fill(folder, &host_origin).into(), in_guest(&fill(folder, &guest_origin))))
+        .map(|folder| {
+            (path_text::decode(&fill(folder, &host_origin)), in_guest(&fill(folder, &guest_origin)))
+        })
         .collect()
 }
 

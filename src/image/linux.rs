@@ -9,6 +9,7 @@ use std::path::Path;
 use super::error::ProgramError;
 use super::guest_path::{WORK, in_guest};
 use super::{Archive, Blob, ImageError, Request, Share, builtin, program};
+use crate::util::path_text;
 
 /// The kernel arguments that start our init.
 pub const CMDLINE: &str = "rdinit=/.guestscope/init quiet cryptomgr.notests";
@@ -73,10 +74,14 @@ impl Initramfs {
         self.orders.push(0);
     }
 
+    fn order_path(&mut self, letter: u8, path: &str) {
+        self.order(letter, path_text::bytes(path));
+    }
+
     /// `NAME=VALUE`, or `NAME` for the value that it has here.
     pub fn set_variable(&mut self, setting: &str) -> Result<(), ImageError> {
         let (name, value) = match setting.split_once('=') {
-            Some((name, value)) => (name, Some(value.into())),
+            Some((name, value)) => (name, Some(path_text::decode(value).into())),
             None => (setting, std::env::var_os(setting)),
         };
         let Some(value) = value.filter(|_| !name.is_empty()) else {
@@ -106,7 +111,7 @@ impl Initramfs {
     /// Runs the host's program of this name or, if it has none, the guest's.
     pub fn run_host_program(&mut self, command: &[OsString]) -> Result<(), ImageError> {
         let name = Path::new(command.first().map_or("".as_ref(), OsString::as_os_str));
-        let text = program::utf8(name)?;
+        let text = &path_text::encode(name);
         let host = if text.contains('/') {
             name.exists().then(|| name.to_owned())
         } else {
@@ -124,23 +129,19 @@ impl Initramfs {
             let found = self.look_up(text).filter(|path| !self.archive.is_dir(path));
             found.ok_or(ImageError::Program { path: name.to_owned(), cause })?
         };
-        self.run([guest], command);
+        self.run([path_text::bytes(&guest)], command);
         Ok(())
     }
 
     /// Runs a program that is in the guest already, on the disk if there is one.
     pub fn run_guest_program(&mut self, command: &[OsString]) {
-        let name = command.first().map(|name| name.to_string_lossy()).unwrap_or_default();
-        if name.contains('/') {
-            return self.run([&*name], command);
+        let name = command.first().cloned().unwrap_or_default();
+        if name.as_bytes().contains(&b'/') {
+            return self.run([name.as_bytes()], command);
         }
-        let path = self.variables.get("PATH").map(|path| path.to_string_lossy().into_owned());
-        let path = path.unwrap_or_default();
-        self.run(
-            path.split(':')
-                .map(|folder| Path::new(folder).join(&*name).into_os_string().into_vec()),
-            command,
-        );
+        let path = self.variables.get("PATH").cloned().unwrap_or_default();
+        let folders = std::env::split_paths(&path);
+        self.run(folders.map(|folder| folder.join(&name).into_os_string().into_vec()), command);
     }
 
     /// Makes the disk the root. `device` is empty if init is to find the partition.
@@ -152,7 +153,7 @@ impl Initramfs {
     pub fn mount_share(&mut self, index: usize, share: &Share) {
         let access = if share.writable { 'w' } else { 'r' };
         let letter = if share.is_host_root() { b'h' } else { b's' };
-        self.order(letter, format!("{} {access}{}", Share::tag(index), share.guest));
+        self.order_path(letter, &format!("{} {access}{}", Share::tag(index), share.guest));
     }
 
     /// Starts the program as it would start on the host, in `folder`.
@@ -165,12 +166,12 @@ impl Initramfs {
 
     /// Keeps a file or folder in view once the host's files are the root.
     pub fn keep_over_host_root(&mut self, place: &str) {
-        self.order(b'k', place);
+        self.order_path(b'k', place);
     }
 
     /// Keeps a file or folder in view once the disk is the root.
     pub fn keep_over_disk(&mut self, place: &str) {
-        self.order(b'k', if place.starts_with(&format!("{WORK}/")) { WORK } else { place });
+        self.order_path(b'k', if place.starts_with(&format!("{WORK}/")) { WORK } else { place });
     }
 
     /// Tells init of `--interactive`, `--results` and `--write-disk`.
@@ -215,7 +216,7 @@ impl Initramfs {
         for (name, value) in std::mem::take(&mut self.variables) {
             self.order(b'e', [name.as_bytes(), b"=", value.as_bytes()].concat());
         }
-        self.order(b'c', self.folder.clone());
+        self.order_path(b'c', &self.folder.clone());
         self.order(b'r', RESULTS);
         self.archive.add_file("/.guestscope/orders", 0o644, self.orders);
         self.archive.finish()

@@ -1,6 +1,6 @@
 //! The lock file beside a manifest: the exact packages, and the hash of every other input.
 
-use crate::util::LogError;
+use crate::util::{NewFile, overwrite};
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
@@ -37,7 +37,8 @@ impl Lock {
         if !path.exists() {
             return Ok(None);
         }
-        let mut lock: Self = manifest::parse_versioned(path, &manifest::read_text(path)?)?;
+        overwrite::note_updatable_input(path);
+        let mut lock: Self = manifest::parse_versioned(path, &manifest::read_text_unnoted(path)?)?;
         for pin in lock.packages.values_mut() {
             pin.sha256.make_ascii_lowercase();
             for part in &mut pin.parts {
@@ -55,11 +56,8 @@ impl Lock {
             toml::to_string(self).map_err(|error| ImageError::damaged(path.display(), error))?;
         let text =
             format!("# Written by `guestscope image build`. Keep it beside the manifest.\n{body}");
-        // By rename, so that a build that runs at the same time never reads half of it.
-        let partial = path.with_extension(format!("lock.{}", std::process::id()));
-        let written = std::fs::write(&partial, text).and_then(|()| std::fs::rename(&partial, path));
-        written
-            .inspect_err(|_| std::fs::remove_file(&partial).log_error("remove an unfinished lock"))
+        (overwrite::check_update(path).map_err(Into::into))
+            .and_then(|()| NewFile::write(path, NewFile::PUBLIC, text.as_bytes()))
             .map_err(ImageError::file("write", path))
     }
 

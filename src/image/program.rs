@@ -1,12 +1,16 @@
 //! Brings the host's programs, scripts and files into an initramfs.
 
+use std::ffi::OsStr;
 use std::fs;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Component, Path, PathBuf};
 
 use super::error::ProgramError;
 use super::guest_path::{checked_path, in_guest};
 use super::{Archive, Blob, ImageError, libraries};
+use crate::util::overwrite::note_copied_folder;
+use crate::util::path_text::{decode, encode};
 
 /// Linux follows no more `#!` lines than this.
 const MAX_SCRIPT_DEPTH: u32 = 4;
@@ -21,21 +25,14 @@ pub fn on_path(name: &Path) -> Option<PathBuf> {
     std::env::split_paths(&path).map(|folder| folder.join(name)).find(runs)
 }
 
-pub fn utf8(path: &Path) -> Result<&str, ImageError> {
-    path.to_str().ok_or_else(|| ImageError::GuestPath {
-        path: path.display().to_string(),
-        reason: "it is not UTF-8",
-    })
-}
-
 /// Where a host path goes if the user names no place. It keeps its spelling, so that the same
 /// path works on both sides; one that leads out of the current folder becomes absolute.
 pub fn default_place(host: &Path) -> Result<String, ImageError> {
     if host.components().any(|part| part == Component::ParentDir) {
         let absolute = std::path::absolute(host).map_err(ImageError::file("find", host))?;
-        return Ok(in_guest(utf8(&absolute)?));
+        return Ok(in_guest(&encode(absolute)));
     }
-    Ok(in_guest(utf8(host)?))
+    Ok(in_guest(&encode(host)))
 }
 
 /// Adds an ELF program with its libraries, or a script with its interpreter.
@@ -71,12 +68,12 @@ fn add_at_depth(
     if depth == MAX_SCRIPT_DEPTH {
         return Err(refuse(ProgramError::TooManyScripts));
     }
-    let line = String::from_utf8_lossy(line);
+    let line = encode(OsStr::from_bytes(line));
     let mut words = line.split_ascii_whitespace();
     let interpreter = words.next().ok_or_else(|| refuse(ProgramError::NoInterpreter))?;
     let missing = |name: &str| refuse(ProgramError::MissingInterpreter(name.to_owned()));
-    if Path::new(interpreter).exists() {
-        add_at_depth(archive, Path::new(interpreter), &in_guest(interpreter), depth + 1)?;
+    if decode(interpreter).exists() {
+        add_at_depth(archive, &decode(interpreter), &in_guest(interpreter), depth + 1)?;
     } else if !archive.contains(interpreter) {
         return Err(missing(interpreter));
     }
@@ -84,7 +81,7 @@ fn add_at_depth(
         && let Some(name) = words.find(|word| !word.starts_with('-') && !word.contains('='))
     {
         let place = if name.contains('/') { in_guest(name) } else { format!("/usr/bin/{name}") };
-        match on_path(Path::new(name)) {
+        match on_path(&decode(name)) {
             Some(found) => add_at_depth(archive, &found, &place, depth + 1)?,
             None if archive.contains(&format!("/bin/{name}")) => {}
             None => return Err(missing(name)),
@@ -103,16 +100,17 @@ pub fn copy(
     if !host.is_dir() {
         return archive.add_host_file(host, guest, mode);
     }
+    note_copied_folder(host);
     archive.add_dir(guest);
     archive.keep_time(guest, &fs::metadata(host).map_err(ImageError::file("read", host))?);
     for entry in fs::read_dir(host).map_err(ImageError::file("list", host))? {
         let entry = entry.map_err(ImageError::file("list", host))?;
         let path = entry.path();
-        let place = format!("{guest}/{}", utf8(Path::new(&entry.file_name()))?);
+        let place = format!("{guest}/{}", encode(entry.file_name()));
         let kind = entry.file_type().map_err(ImageError::file("read", &path))?;
         if kind.is_symlink() {
             let target = fs::read_link(&path).map_err(ImageError::file("read", &path))?;
-            archive.add_symlink(&place, utf8(&target)?);
+            archive.add_symlink(&place, &encode(target));
             archive.keep_time(&place, &entry.metadata().map_err(ImageError::file("read", &path))?);
         } else if kind.is_dir() || kind.is_file() {
             copy(archive, &path, &place, mode)?;
@@ -147,7 +145,11 @@ fn add_libraries(archive: &mut Archive, host: &Path, guest: &str) -> Result<(), 
         if let Ok(inside) = Path::new(place).strip_prefix(guest)
             && contents.starts_with(b"\x7fELF")
         {
-            let file = if inside.as_os_str().is_empty() { host.into() } else { host.join(inside) };
+            let file = if inside.as_os_str().is_empty() {
+                host.into()
+            } else {
+                host.join(decode(&inside.to_string_lossy()))
+            };
             files.push((file, place.clone(), contents.clone()));
         }
     }
@@ -168,28 +170,26 @@ fn add_libraries(archive: &mut Archive, host: &Path, guest: &str) -> Result<(), 
 }
 
 /// Returns the place on the host, and that in the guest.
-fn copy_argument<'a>(
-    archive: &mut Archive,
-    argument: &'a str,
-) -> Result<(&'a Path, String), ImageError> {
+fn copy_argument(archive: &mut Archive, argument: &str) -> Result<(PathBuf, String), ImageError> {
     let (host, place) = match argument.rsplit_once(':') {
-        Some((host, place)) if !Path::new(argument).exists() => (Path::new(host), Some(place)),
-        _ => (Path::new(argument), None),
+        Some((host, place)) if !decode(argument).exists() => (decode(host), Some(place)),
+        _ => (decode(argument), None),
     };
+    let host = host.as_path();
     let guest = match place {
         Some(place) => {
             let guest = checked_path(place)?;
             let into_folder = place.ends_with('/') || (archive.is_dir(&guest) && !host.is_dir());
             match host.file_name().filter(|_| into_folder) {
-                Some(name) => format!("{guest}/{}", utf8(Path::new(name))?),
+                Some(name) => format!("{guest}/{}", encode(name)),
                 None => guest,
             }
         }
-        None => in_guest(utf8(host)?),
+        None => in_guest(&encode(host)),
     };
     let executable = fs::metadata(host).is_ok_and(|file| file.permissions().mode() & 0o100 != 0);
     if !executable || add_runnable(archive, host, &guest).is_err() {
         copy(archive, host, &guest, None)?;
     }
-    Ok((host, guest))
+    Ok((host.into(), guest))
 }

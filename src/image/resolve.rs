@@ -1,15 +1,14 @@
 //! Turns a request into an image, and holds a manifest's image to its lock.
 
-use std::path::Path;
-
 use super::assemble::assemble;
 use super::inputs::{Inputs, Pins};
 use super::lock::{self, Lock};
 use super::{Image, ImageError, Manifest, Request};
+use crate::util::path_text;
 
 pub fn resolve(request: &Request) -> Result<Image, ImageError> {
     match request.image.as_deref().filter(|name| name.to_lowercase().ends_with(".toml")) {
-        Some(path) => resolve_manifest(&Manifest::load(Path::new(path))?, request),
+        Some(path) => resolve_manifest(&Manifest::load(&path_text::decode(path))?, request),
         None if request.disk_kernel && request.disks.is_empty() => Err(ImageError::NoDisk),
         None => assemble(request, &mut Inputs::new(&Manifest::default(), Pins::Cached)),
     }

@@ -1,6 +1,7 @@
 //! Receives the files that a program left in the guest's `/results`.
 //! The guest writes the stream, so no name in it may lead out of the user's folder.
 
+use crate::util::{overwrite::check_output_in, say};
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -56,7 +57,17 @@ impl ResultFiles {
             }
         }
         fs::create_dir_all(path.parent().unwrap_or(&self.folder))?;
-        File::create(path)
+        File::create(self.free_place(path))
+    }
+
+    /// The guest cannot send a file again, so one that would destroy another gets a longer name.
+    fn free_place(&self, mut path: PathBuf) -> PathBuf {
+        while let Err(conflict) = check_output_in(&self.folder, &path) {
+            let other = path.with_added_extension("new");
+            say(format_args!("warning: the result {path:?} is saved as {other:?}: {conflict}"));
+            path = other;
+        }
+        path
     }
 }
 

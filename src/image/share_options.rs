@@ -3,6 +3,7 @@
 use super::error::ShareProblem;
 use super::guest_path::{WORK, checked_path};
 use super::{ImageError, Manifest, Request, Share, program};
+use crate::util::path_text::{decode, encode};
 use std::path::{Path, PathBuf};
 
 fn canonical(path: &Path) -> Result<PathBuf, ImageError> {
@@ -20,7 +21,7 @@ pub(super) fn working_folder(request: &Request, manifest: &Manifest) -> Result<S
         (false, true) if request.program.is_empty() => manifest.folder(),
         _ => Path::new("."),
     };
-    checked_path(program::utf8(&canonical(folder)?)?)
+    checked_path(&encode(canonical(folder)?))
 }
 
 /// Refuses a share that would be mounted over one of the `places` to which files were copied.
@@ -50,7 +51,7 @@ pub(super) fn shares(request: &Request, manifest: &Manifest) -> Result<Vec<Share
         let guest = match place {
             Some(place) if place.starts_with('/') => checked_path(place)?,
             Some(place) => checked_path(&format!("{start}/{place}"))?,
-            None if host_root => checked_path(program::utf8(&host)?)?,
+            None if host_root => checked_path(&encode(&host))?,
             None => checked_path(&program::default_place(written)?)?,
         };
         if guest == "/" {
@@ -75,10 +76,11 @@ pub(super) fn shares(request: &Request, manifest: &Manifest) -> Result<Vec<Share
     for (arguments, writable) in [(&request.shares, false), (&request.writable_shares, true)] {
         for argument in arguments {
             let (path, place) = match argument.rsplit_once(':') {
-                Some((path, place)) if !Path::new(argument).exists() => (path, Some(place)),
+                Some((path, place)) if !decode(argument).exists() => (path, Some(place)),
                 _ => (&**argument, None),
             };
-            add(path.as_ref(), path.as_ref(), place, writable)?;
+            let path = decode(path);
+            add(&path, &path, place, writable)?;
         }
     }
     shares.sort_by_key(|share| Path::new(&share.guest).iter().count());

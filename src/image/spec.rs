@@ -5,9 +5,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::disk::DiskSpec;
-use super::{Blob, Share};
+use super::{Blob, InitrdFile, Share};
 
 /// The flags that name a guest. They override what its manifest says.
+/// Text that holds a path is as [`crate::util::path_text`] has it.
 #[derive(Debug, Clone, Default)]
 pub struct Request {
     /// A built-in image, or a manifest.
@@ -46,6 +47,8 @@ pub struct Image {
     pub sha256: Option<String>,
     pub kernel: Blob,
     pub initrd: Option<Blob>,
+    /// The part of it that the user has named.
+    pub initrd_file: Option<InitrdFile>,
     pub cmdline: String,
     /// Multiboot modules, each with its command line.
     pub boot_modules: Vec<(Blob, String)>,

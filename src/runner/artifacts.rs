@@ -3,14 +3,13 @@
 use std::fs;
 use std::io;
 use std::path::Path;
-use std::{io::Write, os::unix::fs::OpenOptionsExt};
 
 use super::check::Failure;
 use super::evidence::Evidence;
 use super::{Options, Test};
 use crate::backend::{Control, HostChoice};
 use crate::trace::GuestText;
-use crate::util::{LogError, shell_word};
+use crate::util::{FileKind, LogError, NewFile, overwrite::check_output, shell_word};
 
 pub const TRACE: &str = "trace.data";
 const DUMP: &str = "dump.core";
@@ -20,10 +19,17 @@ const TAIL_LINES: usize = 12;
 const TAIL_COLUMNS: usize = 200;
 
 /// Removes what an earlier failure left, and nothing else.
-fn remove_earlier(folder: &Path) {
-    for name in LOGS.map(|(name, _)| name).iter().chain(&[TRACE, DUMP]) {
+fn remove_earlier(folder: &Path) -> io::Result<()> {
+    let mut files = vec![(TRACE, FileKind::Trace), (DUMP, FileKind::Dump)];
+    files.extend(LOGS.map(|(name, _)| (name, FileKind::Log)));
+    for (name, kind) in &files {
+        check_output(&folder.join(name), *kind)
+            .map_err(|conflict| io::Error::other(format!("{name}: {conflict}")))?;
+    }
+    for (name, _) in files {
         fs::remove_file(folder.join(name)).log_error("remove an earlier failure's file");
     }
+    Ok(())
 }
 
 /// The same lines, with no control characters.
@@ -36,6 +42,8 @@ pub struct FailedRun<'a> {
     pub options: &'a Options,
     pub evidence: &'a Evidence,
     pub trace: &'a Path,
+    /// What may have made the kernel panic.
+    pub initrd_problem: Option<String>,
 }
 
 impl FailedRun<'_> {
@@ -51,6 +59,7 @@ impl FailedRun<'_> {
             None => format!("{manifest}: {message}"),
         };
         let mut lines: Vec<_> = failures.iter().map(located).collect();
+        lines.extend(self.initrd_problem.clone());
         for ((_, name), bytes) in self.logs().filter(|(_, bytes)| !bytes.trim_ascii().is_empty()) {
             lines.push(format!("{name} ends with:"));
             let tail: Vec<_> =
@@ -73,15 +82,15 @@ impl FailedRun<'_> {
 
     fn keep(&self, control: &Control) -> io::Result<Vec<&str>> {
         let folder = &self.test.folder;
-        remove_earlier(folder);
+        remove_earlier(folder)?;
         fs::create_dir_all(folder)?;
-        fs::copy(self.trace, folder.join(TRACE))?;
+        let mut trace = NewFile::create(&folder.join(TRACE), NewFile::PRIVATE)?;
+        io::copy(&mut fs::File::open(self.trace)?, &mut trace.file)?;
+        trace.commit()?;
         let mut names = vec![TRACE];
         for (index, ((name, _), bytes)) in self.logs().enumerate() {
             if index == 0 || !bytes.is_empty() {
-                let mut private = fs::File::options();
-                private.write(true).create(true).truncate(true).mode(0o600);
-                private.open(folder.join(name))?.write_all(bytes)?;
+                NewFile::write(&folder.join(name), NewFile::PRIVATE, bytes)?;
                 names.push(name);
             }
         }

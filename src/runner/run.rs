@@ -10,6 +10,7 @@ use crate::capture::EventClass;
 use crate::image::{self, Image, Manifest};
 use crate::session::{Guest, Observer, RecordOptions, Session, SessionError, SessionOptions};
 use crate::trace::Event;
+use crate::util::ScratchFolder;
 use crate::vmm::devices::Stream;
 
 /// For a manifest that has no `timeout`.
@@ -77,10 +78,12 @@ impl Worker<'_> {
         if check::needs_syscalls(&manifest.expect) {
             record.events.push(EventClass::Syscall.name().into());
         }
-        let scratch = tempfile::tempdir().map_err(BackendError::io("make a temporary folder"))?;
+        let scratch = ScratchFolder::new_in(&std::env::temp_dir())
+            .map_err(BackendError::io("make a temporary folder"))?;
         let trace_path = scratch.path().join(artifacts::TRACE);
         let mut recording = SessionOptions::recording(record, &trace_path);
         recording.user.interrupted = options.interrupted;
+        let initrd = image.initrd_file.clone().filter(|_| is_linux);
         let guest = Guest::new(image, launch, options.host);
         let mut session = Session::start(guest, recording, &mut self.hosts)?;
         self.emulated_because = session.emulated_because.take();
@@ -106,7 +109,15 @@ impl Worker<'_> {
         if test.has_failed.swap(true, Ordering::Relaxed) {
             return Ok((verdict, String::new()));
         }
-        let run = artifacts::FailedRun { test, options, evidence: &evidence, trace: &trace_path };
+        let panicked = matches!(reason, ExitReason::Panic(_));
+        let initrd_problem = initrd.filter(|_| panicked).and_then(|initrd| initrd.problem());
+        let run = artifacts::FailedRun {
+            test,
+            options,
+            evidence: &evidence,
+            trace: &trace_path,
+            initrd_problem,
+        };
         Ok((verdict, run.keep_and_describe(&failures, session.control())))
     }
 }

@@ -30,6 +30,14 @@ pub enum SessionError {
     Trace { path: PathBuf, cause: io::Error },
 }
 
+impl SessionError {
+    /// Whether an output was a pipe whose reader has gone.
+    pub fn is_closed_pipe(&self) -> bool {
+        let (Self::Output { cause } | Self::Trace { cause, .. }) = self else { return false };
+        cause.kind() == io::ErrorKind::BrokenPipe
+    }
+}
+
 fn trace_advice(cause: &io::Error) -> &'static str {
     match cause.kind() {
         io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded | io::ErrorKind::FileTooLarge => {

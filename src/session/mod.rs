@@ -17,4 +17,5 @@ pub use error::SessionError;
 pub use observer::Observer;
 pub use options::{Guest, NewGuest, SessionOptions, User};
 pub use record_options::{PtOptions, RecordOptions};
+pub use trace_path::trace_side_files;
 pub use wait::Session;

@@ -6,7 +6,7 @@ use super::trace_file::{CloseOnDrop, Snapshots, TraceFile};
 use super::{SessionError, SessionOptions};
 use crate::backend::{BackendError, Control, DebugStop, Query, QueryReply, Record, Request};
 use crate::capture::CaptureConfig;
-use crate::util::{LogError, spawn};
+use crate::util::{LogError, clock, spawn};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -40,7 +40,7 @@ pub struct TriggerThread {
 }
 
 fn after(time: Option<Duration>) -> Option<Instant> {
-    Instant::now().checked_add(time?)
+    clock::now().checked_add(time?)
 }
 
 impl Triggers {
@@ -82,8 +82,7 @@ impl Triggers {
         loop {
             let due =
                 [self.start_at, self.stop_at, self.report_oops_at].into_iter().flatten().min();
-            let wait =
-                due.map_or(Duration::MAX, |due| due.saturating_duration_since(Instant::now()));
+            let wait = due.map_or(Duration::MAX, |due| due.saturating_duration_since(clock::now()));
             match inbox.recv_timeout(wait) {
                 Ok(Trigger::Oops) => {
                     self.save("an oops")?;
@@ -93,7 +92,7 @@ impl Triggers {
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return Ok(()),
             }
-            let is_due = |time: &mut Instant| *time <= Instant::now();
+            let is_due = |time: &mut Instant| *time <= clock::now();
             if self.start_at.take_if(is_due).is_some() {
                 self.start_recording()?;
             }

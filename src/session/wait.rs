@@ -9,12 +9,13 @@ use crate::capture::CaptureConfig;
 use crate::control::{GdbListener, Listener, RecordSource, Server};
 use crate::symbolize::Symbolizer;
 use crate::trace::{Event, GuestText, Header, Kind, Notice, Source};
-use crate::util::{LogError, spawn};
-use std::io::Read;
+use crate::util::{LogError, clock, spawn};
+use crate::vmm::devices::Stream;
+use std::io::{self, Read};
 use std::marker::PhantomData;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 /// How often a session asks its user and observer for their wishes, and flushes its trace.
 const TICK: Duration = Duration::from_millis(50);
@@ -48,6 +49,11 @@ impl Session<'_> {
     /// The guest can still be looked at through this once it has ended.
     pub fn control(&self) -> &Control {
         &self.machine.control
+    }
+
+    /// Whether another VMM runs the guest.
+    pub fn is_attached(&self) -> bool {
+        self.attached.is_some()
     }
 
     /// For another VMM's guest, the longest that we have held it still.
@@ -91,7 +97,8 @@ impl Session<'_> {
         }
         let thread = Triggers::new(control, snapshots, options, self.late_config.take()).spawn()?;
 
-        let reason = self.follow(observer, user, &thread, server.as_deref());
+        let mut failures = OutputFailures::default();
+        let reason = self.follow(observer, user, &thread, server.as_deref(), &mut failures);
         // Even if the machine was lost, what the ring holds is worth having.
         let saved = self.trace.as_mut().map_or(Ok(()), TraceFile::finish);
         let reason = reason?;
@@ -110,6 +117,9 @@ impl Session<'_> {
         if let Some(debugger) = debugger {
             debugger.finish(reason.is_crash(), user.interrupted);
         }
+        if let Some((_, cause)) = failures.0.into_iter().next() {
+            return Err(SessionError::Output { cause });
+        }
         let on_time = reason == ExitReason::Stopped && triggers.duration_is_over;
         Ok(if on_time { ExitReason::Status(0) } else { reason })
     }
@@ -120,16 +130,19 @@ impl Session<'_> {
         user: User,
         triggers: &TriggerThread,
         server: Option<&Server>,
+        failures: &mut OutputFailures,
     ) -> Result<ExitReason, SessionError> {
-        let mut due = self.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-        let mut heard = Instant::now();
+        let mut due = self.timeout.and_then(|timeout| clock::now().checked_add(timeout));
+        let mut heard = clock::now();
         let mut stopping = false;
-        let tick = if self.longest_pause().is_some() { ATTACHED_TICK } else { TICK };
+        let tick = if self.is_attached() { ATTACHED_TICK } else { TICK };
         loop {
-            if !stopping && ((user.interrupted)() || observer.wants_stop()) {
+            if !stopping
+                && ((user.interrupted)() || !failures.0.is_empty() || observer.wants_stop())
+            {
                 self.control().send(Request::Stop);
                 stopping = true;
-                due = Some(Instant::now());
+                due = Some(clock::now());
             }
             let message = self.machine.next(tick)?;
             let silent = message.is_none();
@@ -137,10 +150,9 @@ impl Session<'_> {
                 triggers.send(Trigger::Signal);
             }
             match message {
-                Some(Message::Output(stream, bytes)) => observer
-                    .output(stream, &bytes)
-                    .map_err(|cause| SessionError::Output { cause })?,
-                Some(Message::Events(events)) => {
+                Some(Message::Output(stream, bytes)) => failures.pass(observer, stream, &bytes),
+                Some(Message::Events(mut events)) => {
+                    failures.note_before_end(&mut events);
                     let events = self.store(events)?;
                     if events.iter().any(is_oops) {
                         triggers.send(Trigger::Oops);
@@ -160,13 +172,13 @@ impl Session<'_> {
                     }
                 }
                 Some(Message::Ended(reason)) => return Ok(reason.map_err(BackendError::Reported)?),
-                None if due.is_some_and(|due| due.max(heard).elapsed() > STOP_TIMEOUT) => {
+                None if due.is_some_and(|due| clock::now() - due.max(heard) > STOP_TIMEOUT) => {
                     return Err(BackendError::Lost("its host does not answer".into()).into());
                 }
                 None => {}
             }
             if !silent {
-                heard = Instant::now();
+                heard = clock::now();
             }
             if let Some(trace) = &mut self.trace {
                 trace.flush_if_due()?;
@@ -191,6 +203,32 @@ impl Session<'_> {
         let end = Event { time_ns: 0, vcpu: 0, source, task: None, cr3: None, tracer_ns: 0, kind };
         trace.write(&[end])?;
         trace.finish()
+    }
+}
+
+/// The guest's outputs that could not be written. The first stops the guest in an orderly way, so
+/// that the trace and the other outputs are whole.
+#[derive(Default)]
+struct OutputFailures(Vec<(Stream, io::Error)>);
+
+impl OutputFailures {
+    fn pass(&mut self, observer: &mut dyn Observer, stream: Stream, bytes: &[u8]) {
+        if self.0.iter().all(|(failed, _)| *failed != stream)
+            && let Err(error) = observer.output(stream, bytes)
+        {
+            self.0.push((stream, error));
+        }
+    }
+
+    fn note_before_end(&self, events: &mut Vec<Event>) {
+        let Some((_, error)) = self.0.first() else { return };
+        let Some(end) = events.iter().position(|event| event.kind == Kind::End) else { return };
+        let why = match error.kind() {
+            io::ErrorKind::BrokenPipe => "the reader of its output had closed the pipe".into(),
+            _ => format!("its output could not be written: {error}"),
+        };
+        let notice = Notice::Warning(format!("The guest was told to stop early, because {why}."));
+        events.insert(end, Event { kind: Kind::Notice(notice.into()), ..events[end].clone() });
     }
 }
 

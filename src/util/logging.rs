@@ -3,6 +3,9 @@
 use rustix::termios::{OutputModes, tcgetattr};
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::sync::OnceLock;
+
+static LOST_MESSAGE: OnceLock<io::ErrorKind> = OnceLock::new();
 
 pub trait LogError {
     /// `what` completes "cannot ...".
@@ -17,10 +20,17 @@ impl<T, E: Display> LogError for Result<T, E> {
     }
 }
 
-/// Tells the user something. A closed standard error is no reason to fail.
+/// Tells the user something. A closed standard error is no reason to stop.
 pub fn say(message: impl std::fmt::Display) {
     let line = format!("guestscope: {message}\n");
-    io::stderr().write_all(&for_stderr(line.as_bytes())).log_error("print");
+    if let Err(error) = io::stderr().write_all(&for_stderr(line.as_bytes())) {
+        LOST_MESSAGE.get_or_init(|| error.kind());
+    }
+}
+
+/// Why a message of [`say`] did not reach the user, if one did not.
+pub fn lost_message() -> Option<io::ErrorKind> {
+    LOST_MESSAGE.get().copied()
 }
 
 /// `text` with carriage returns, if standard error is a raw terminal, which adds none.

@@ -49,6 +49,28 @@ pub fn did_you_mean<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str
     meant.map(|meant| format!("; did you mean {meant}?")).unwrap_or_default()
 }
 
+/// A time in lower case, as one or more numbers with their units: `1.5s`, `1m30s`, `1h 5m`.
+pub fn time_in_ns(text: &str) -> Option<f64> {
+    let mut rest = text.trim();
+    let mut total = None;
+    while !rest.is_empty() {
+        let (number, after) = rest.split_at(rest.find(char::is_alphabetic)?);
+        rest = after.trim_start_matches(char::is_alphabetic);
+        let unit_ns = match &after[..after.len() - rest.len()] {
+            "ns" => 1.0,
+            "us" | "µs" => 1e3,
+            "ms" => 1e6,
+            "s" | "sec" => 1e9,
+            "m" | "min" => 60e9,
+            "h" => 3600e9,
+            _ => return None,
+        };
+        let number = number.trim().parse::<f64>().ok().filter(|number| *number >= 0.0)?;
+        *total.get_or_insert(0.0) += number * unit_ns;
+    }
+    total
+}
+
 pub fn has_wildcard(pattern: &str) -> bool {
     pattern.contains(['*', '?'])
 }
@@ -93,6 +115,16 @@ pub fn shell_word(path: &Path) -> String {
 mod tests {
     use super::*;
     use crate::trace::testing::Random;
+
+    #[test]
+    fn the_parts_of_a_time_are_added() {
+        for (text, seconds) in [("1m30s", 90.0), ("1h 2min 0.5s", 3720.5), ("2 s500ms", 2.5)] {
+            assert_eq!(time_in_ns(text), Some(seconds * 1e9), "{text}");
+        }
+        for wrong in ["", "30", "1m30", "m30s", "1m-30s", "1m30x", "1ms s"] {
+            assert_eq!(time_in_ns(wrong), None, "{wrong}");
+        }
+    }
 
     #[test]
     fn wildcards_match_what_the_same_regular_expression_does() {

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 /// Prints a dot, and goes on for ever.
 const ENDLESS: &str = "mov $46, %al; out %al, $0xe9; 1: jmp 1b";
 
-fn wait_until(what: &str, done: impl Fn() -> bool) {
+pub fn wait_until(what: &str, done: impl Fn() -> bool) {
     let deadline = Instant::now() + Duration::from_secs(30);
     while !done() {
         assert!(Instant::now() < deadline, "still waiting until {what}");
@@ -232,9 +232,11 @@ fn a_closed_pipe_ends_quietly_and_a_full_one_does_not_outlast_the_timeout() {
     };
     let mut child = start(TIMEOUT);
     child.stdout.take().unwrap().read_exact(&mut [0]).unwrap();
-    let ran = Ran::from(child.wait_with_output().unwrap()).expect(0);
+    let ran = Ran::from(child.wait_with_output().unwrap()).expect(141);
     assert!(ran.stderr.lines().all(|line| line.contains("emulated host")), "{}", ran.stderr);
-    assert_eq!(scratch.report()["truncated"], false);
+    let report = scratch.report();
+    assert_eq!(report["truncated"], false);
+    assert!(report["warnings"].to_string().contains("had closed the pipe"), "{report}");
 
     // A pipe that is full already.
     let (_unread, mut full) = std::io::pipe().unwrap();

@@ -57,7 +57,6 @@ fn what_cannot_be_done_is_refused_with_the_reason() {
         ("--call-graph dwarf,9G", 2, "from 64 to 1M"),
         ("-e cpu-clock -c 5", 125, "nanoseconds"),
         ("-e step:absent", 125, "no function of that name"),
-        ("--step-count 5", 2, "need -e step"),
         ("-c 5000000000", 125, "at least once a second"),
         ("--symfs absent", 125, "cannot use absent for --symfs"),
         ("--host emulated -e instructions", 125, "no hardware counter (PMU)"),

@@ -99,7 +99,7 @@ fn a_mistake_is_named_with_its_remedy() {
         ("report -i t --vcpu 7", 1, "the last vCPU of t is 0"),
         ("script -i t -e swtich", 2, "did you mean \"switch\""),
         ("script -i t -F symbl", 2, "did you mean \"symbol\""),
-        ("export -i t --format html -o t", 1, "is the trace itself"),
+        ("export -i t --format html -o t", 1, "one of the inputs"),
         ("export -i t --format html -o no/such/page.html", 1, "cannot write no/such/page.html"),
         ("export -i t --format pprof -o /dev/full", 1, "No space left"),
     ];
@@ -116,5 +116,5 @@ fn a_closed_pipe_ends_quietly() {
     let mut child = script.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     child.stdout.take().unwrap().read_exact(&mut [0]).unwrap();
     let output = child.wait_with_output().unwrap();
-    assert_eq!((output.status.code(), &output.stderr[..]), (Some(0), &[][..]));
+    assert_eq!((output.status.code(), &output.stderr[..]), (Some(141), &[][..]));
 }

@@ -10,6 +10,9 @@ mod qemu;
 mod qmp;
 mod saved;
 mod shares;
+mod suspend;
+
+pub use suspend::while_suspended;
 
 use super::wire::Frame;
 use super::{BackendError, Launch, Machine, Reply, remote};
@@ -26,6 +29,13 @@ use std::time::{Duration, SystemTime};
 
 /// What the outer kernel and our own process need besides the guest and its files.
 const OUTER_MEMORY: u64 = 320 << 20;
+
+/// Notes the kernel that a flag or the environment names as an input, before any host reads it.
+pub fn note_outer_kernel(flag: Option<&std::path::Path>) {
+    if let Some(path) = outer::kernel_file(flag) {
+        crate::util::overwrite::note_input(&path);
+    }
+}
 
 pub fn is_installed() -> bool {
     qemu::locate().is_ok()

@@ -4,6 +4,7 @@ use super::{
     disk::Drive,
     qmp::{Qmp, TIMEOUT},
     shares::SharePort,
+    suspend::Listed,
 };
 use crate::backend::BackendError;
 use crate::image::on_path;
@@ -11,7 +12,7 @@ use crate::trace::GuestText;
 use crate::util::{LogError, spawn};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::io::{Errno, FdFlags, fcntl_setfd};
-use rustix::process::{Signal, getpid, getppid, set_parent_process_death_signal};
+use rustix::process::{Pid, Signal, getpid, getppid, set_parent_process_death_signal};
 use std::ffi::OsString;
 use std::fs::File;
 use std::io;
@@ -96,16 +97,19 @@ impl Qemu {
         let failed = BackendError::io("start qemu-system-x86_64");
         let (port, their_port) = socket_pair().map_err(&failed)?;
         let (monitor, their_monitor) = socket_pair().map_err(&failed)?;
+        let (suspender, their_suspender) = socket_pair().map_err(&failed)?;
         let (drive, their_disk) = Drive::start()?;
         let (shares, their_shares) = SharePort::new().map_err(&failed)?;
         let log = memory_file().map_err(&failed)?;
         let mut command = Command::new(program);
         command.args(ARGUMENTS.split_whitespace()).args(more);
+        command.args(["-qmp", "chardev:suspend"]);
         command.args(["-m", &format!("{}M", memory >> 20)]);
         let mut inherited: Vec<_> = files.iter().map(|file| file.as_raw_fd()).collect();
         let sockets = [
             ("port", their_port),
             ("monitor", their_monitor),
+            ("suspend", their_suspender),
             ("disk", their_disk),
             ("shares", their_shares),
         ];
@@ -122,8 +126,10 @@ impl Qemu {
         let (report, outcome) = mpsc::channel();
         let parent = spawn("qemu", move || match spawn_child(command, inherited) {
             Ok(mut child) => {
+                let listed = Listed::new(Pid::from_child(&child), suspender);
                 report.send(Ok(())).log_error("report QEMU's start");
                 while stopped.recv().is_ok() {}
+                drop(listed);
                 // Both fail only if QEMU is gone already.
                 child.kill().log_error("end QEMU");
                 child.wait().log_error("wait for QEMU");

@@ -1,5 +1,6 @@
-//! QEMU's machine protocol (QMP), as far as it takes to save a machine to a file and to load it.
+//! QEMU's machine protocol (QMP), as far as it takes to pause a machine, save it and load it.
 
+use crate::util::LogError;
 use serde_json::{Value, json};
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Write};
@@ -37,6 +38,18 @@ impl Qmp {
         let uri = self.prepare_migration(file)?;
         self.command("migrate-incoming", json!({ "uri": uri }))?;
         self.wait_for_migration()
+    }
+
+    /// For a monitor that does nothing else, which this also gets ready.
+    pub fn is_running(&mut self) -> io::Result<bool> {
+        // QEMU refuses all but the first of these.
+        self.command("qmp_capabilities", json!({})).log_error("start the monitor");
+        Ok(self.command("query-status", json!({}))?["running"] == true)
+    }
+
+    /// Stops the machine and its clocks.
+    pub fn pause(&mut self) -> io::Result<()> {
+        self.command("stop", json!({})).map(drop)
     }
 
     pub fn resume(&mut self) -> io::Result<()> {

@@ -5,7 +5,7 @@ use super::outer::{self, OuterKernel};
 use super::qemu::{self, Qemu};
 use crate::backend::BackendError;
 use crate::image::{Blob, Cache};
-use crate::util::{LogError, say};
+use crate::util::{LogError, NewFile, say};
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, Write};
 use std::os::fd::AsRawFd;
@@ -113,12 +113,12 @@ fn store(state: &mut File, path: &Path) -> io::Result<()> {
     }
 
     state.rewind()?;
-    let mut summing = flate2::CrcWriter::new(tempfile::NamedTempFile::new_in(folder)?);
+    let new = NewFile::create(path, NewFile::PRIVATE)?;
+    let mut summing = flate2::CrcWriter::new(&new.file);
     io::copy(&mut io::BufReader::with_capacity(1 << 20, state), &mut summing)?;
     let checksum = summing.crc().sum();
-    let mut file = summing.into_inner();
-    file.write_all(&checksum.to_le_bytes())?;
-    file.persist(path).map(drop).map_err(|error| error.error)
+    summing.into_inner().write_all(&checksum.to_le_bytes())?;
+    new.commit()
 }
 
 #[cfg(test)]

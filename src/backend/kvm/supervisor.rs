@@ -12,7 +12,7 @@ use crate::capture::{self, CaptureConfig, Recorder};
 use crate::probe::Mechanisms;
 use crate::target::PatchedMemory;
 use crate::trace::GuestText;
-use crate::util::LogError;
+use crate::util::{LogError, clock};
 use crate::vmm::{Halt, Vcpu, Vm, open_kvm};
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, SyncSender};
@@ -81,13 +81,12 @@ impl Supervisor {
 
     /// Lets the guest run, and serves until told to quit.
     pub fn run(mut self, inbox: &Receiver<SupervisorMessage>) {
-        self.deadline =
-            self.settings.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        self.deadline = self.settings.timeout.and_then(|timeout| clock::now().checked_add(timeout));
         self.threads.resume();
-        let mut next_check = Instant::now() + CHECK_PERIOD;
+        let mut next_check = clock::now() + CHECK_PERIOD;
         loop {
             let wake = self.deadline.map_or(next_check, |deadline| deadline.min(next_check));
-            match inbox.recv_timeout(wake.saturating_duration_since(Instant::now())) {
+            match inbox.recv_timeout(wake.saturating_duration_since(clock::now())) {
                 Ok(SupervisorMessage::Call(Call { request: Request::Quit, reply })) => {
                     drop(self);
                     return reply.send(Reply::Done).log_error("reply");
@@ -96,7 +95,7 @@ impl Supervisor {
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return,
             }
-            let now = Instant::now();
+            let now = clock::now();
             if self.deadline.is_some_and(|deadline| now >= deadline) {
                 self.stop(ExitReason::Timeout);
             }
@@ -145,7 +144,7 @@ impl Supervisor {
             SupervisorMessage::Panic(vcpu, message) if self.panic.is_none() && !self.ended => {
                 self.crashed_vcpu = vcpu;
                 self.panic = message.or_else(|| self.recording.as_ref()?.recorder.panic());
-                let latest = Instant::now() + PANIC_TIMEOUT;
+                let latest = clock::now() + PANIC_TIMEOUT;
                 self.deadline = Some(self.deadline.map_or(latest, |deadline| deadline.min(latest)));
             }
             SupervisorMessage::PanicPrinted if self.panic.is_some() => {
@@ -209,7 +208,7 @@ impl Supervisor {
             return self.end(Ok(reason));
         }
         self.stopping = Some(reason);
-        self.deadline = Some(Instant::now() + RESULTS_TIMEOUT);
+        self.deadline = Some(clock::now() + RESULTS_TIMEOUT);
         if let Err(error) = self.stop_capture() {
             self.end(Err(error.to_string()));
         }

@@ -3,6 +3,7 @@
 use super::pt::PtArgs;
 use super::sampling::SamplingArgs;
 use crate::capture::{self, EventClass, TaskFilter, sample_rate};
+use crate::cli::messages::{warn_all_ignored, warn_ignored};
 use crate::guest::syscall::MAX_BYTES;
 use crate::probe::ProbePolicy;
 use crate::session::RecordOptions;
@@ -50,7 +51,7 @@ impl CaptureArgs {
             self.events
                 .extend([EventClass::Sleep, EventClass::Wakeup].map(|class| class.name().into()));
         }
-        self.sampling.add_to(RecordOptions {
+        let options = self.sampling.add_to(RecordOptions {
             events: self.events,
             without: self.without,
             sample_hz: self.frequency,
@@ -59,6 +60,34 @@ impl CaptureArgs {
             filter: TaskFilter { names: self.names, pids: self.pids },
             pt: self.pt.options(),
             ..RecordOptions::default()
-        })
+        });
+        warn_of_ignored_flags(&options);
+        options
+    }
+}
+
+fn warn_of_ignored_flags(options: &RecordOptions) {
+    let (dropped, events): (Vec<_>, Vec<_>) =
+        options.events.iter().partition(|event| options.without.contains(event));
+    for event in dropped {
+        warn_ignored(&format!("-e {event}"), "because --without names it too");
+    }
+    if !events.iter().any(|event| capture::is_step_event(event)) {
+        let flags = [
+            ("--step-count", options.step_count.is_some()),
+            ("--step-blocks", options.step_blocks),
+        ];
+        warn_all_ignored(&flags, "without -e step");
+    }
+    if options.sample_hz == Some(0) && events.is_empty() && options.pt.is_none() {
+        let flags = [
+            ("--call-graph", options.call_graph.is_some()),
+            ("--intr-regs", options.intr_regs.is_some()),
+            ("--user-regs", !options.user_regs.is_empty()),
+            ("--symfs", options.symfs.is_some()),
+            ("--comm", !options.filter.names.is_empty()),
+            ("--pid", !options.filter.pids.is_empty()),
+        ];
+        warn_all_ignored(&flags, "with -F 0 and no -e, as there are no samples");
     }
 }

@@ -1,7 +1,6 @@
 //! The flags of `record` that say when to record and what to keep.
 
 use super::GuestArgs;
-use crate::cli::messages::usage_error;
 use crate::image::{parse_size, parse_time};
 use crate::session::SessionOptions;
 use std::path::{Path, PathBuf};
@@ -38,19 +37,9 @@ fn ring_size(text: &str) -> Result<u64, String> {
     size.ok_or_else(|| "give a size from 4K to 64G".into())
 }
 
-/// Ends the command if `flag` names the trace's own file.
-pub fn refuse_same_file(flag: &str, path: Option<&Path>, trace: &Path) {
-    let real = |path: &Path| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
-    let is_device = trace.metadata().is_ok_and(|file| !file.is_file());
-    if !is_device && path.is_some_and(|path| real(path) == real(trace)) {
-        usage_error(format!("{flag} and -o name the same file, {}", trace.display()));
-    }
-}
-
 impl FlightArgs {
     /// `output` is the trace's path.
     pub fn options(self, output: &Path) -> SessionOptions {
-        refuse_same_file("--dump", self.dump.as_deref(), output);
         let Self { delay, duration, ring, dump, .. } = self;
         let output = Some(output.into());
         SessionOptions { output, delay, duration, ring, dump, ..<_>::default() }

@@ -2,9 +2,11 @@
 
 use crate::{
     analysis::{self, Analysis, Filter, Scope, TimeRange},
+    cli::messages::warn_ignored,
     guest::dump::{Core, CoreError},
     symbolize::LateSymbolizer,
     trace::{Event, ReadError, Reader},
+    util::{overwrite::note_input, time_in_ns},
 };
 use anyhow::{Context, anyhow, bail, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
@@ -62,6 +64,12 @@ impl Input {
         Self { input: path.into(), ..Self::default() }
     }
 
+    pub fn warn_of_ignored_flags(&self) {
+        if self.children && self.pid.is_empty() && self.comm.is_empty() {
+            warn_ignored("--children", "without --comm or --pid");
+        }
+    }
+
     pub fn filter(&self) -> Filter {
         Filter { pids: self.pid.clone(), names: self.comm.clone(), children: self.children }
     }
@@ -76,6 +84,7 @@ impl Input {
 
     /// The events as they are in the file.
     pub fn stored(&self) -> anyhow::Result<Reader> {
+        note_input(&self.input);
         let reader = match Core::open(&self.input) {
             Ok(dump) => {
                 let absent = || format!("the dump {} has no trace in it", self.input.display());
@@ -195,19 +204,12 @@ fn instant(text: &str) -> anyhow::Result<Option<u64>> {
     if text.is_empty() {
         return Ok(None);
     }
-    let number = text.trim_end_matches(char::is_alphabetic);
-    let unit_ns = match &text[number.len()..] {
-        "ns" => 1.0,
-        "us" | "µs" => 1e3,
-        "ms" => 1e6,
-        "s" | "" => 1e9,
-        "m" | "min" => 60e9,
-        "h" => 3600e9,
-        _ => bail!("{text:?} is not a time; the units are ns, us, ms, s, m and h"),
-    };
-    let number = number.trim().parse::<f64>().ok().filter(|number| *number >= 0.0);
-    let number = number.with_context(|| format!("{text:?} is not a time, such as 1.5s"))?;
-    Ok(Some((number * unit_ns).round() as u64))
+    let seconds = text.parse::<f64>().ok().filter(|number| number.is_finite() && *number >= 0.0);
+    let ns =
+        seconds.map(|seconds| seconds * 1e9).or_else(|| time_in_ns(&text)).with_context(|| {
+            format!("{text:?} is not a time, such as 1.5s; the units are ns, us, ms, s, m and h")
+        })?;
+    Ok(Some(ns.round() as u64))
 }
 
 #[cfg(test)]
@@ -220,6 +222,7 @@ mod tests {
         assert_eq!(ends("1.5s..2S"), Some((1_500_000_000, 2_000_000_000)));
         assert_eq!(ends("0.000123, 7 ms"), Some((123_000, 7_000_000)));
         assert_eq!(ends("300ms.."), Some((300_000_000, u64::MAX)));
+        assert_eq!(ends("1m30s..2m"), Some((90_000_000_000, 120_000_000_000)));
         assert_eq!(ends("..5ns"), Some((0, 5)));
         for wrong in ["", "1s", "2s..1s", "-1s..", "1 week..", "nan..", "s.."] {
             assert_eq!(ends(wrong), None, "{wrong}");

@@ -9,6 +9,7 @@ mod sampling;
 mod values;
 
 pub use capture::CaptureArgs;
-pub use flight::{FlightArgs, refuse_same_file};
+pub use flight::FlightArgs;
 pub use guest::GuestArgs;
 pub use input::{Input, Progress};
+pub use values::text_with_path;

@@ -2,7 +2,6 @@
 //! events and stepping.
 
 use crate::capture::{self, CallGraph};
-use crate::cli::messages::usage_error;
 use crate::session::RecordOptions;
 use crate::vmm::RegisterReader;
 use crate::x86::RegMask;
@@ -116,11 +115,6 @@ impl SamplingArgs {
 
     /// Completes `options`, whose events are settled.
     pub fn add_to(self, options: RecordOptions) -> RecordOptions {
-        let steps =
-            |event: &String| capture::is_step_event(event) && !options.without.contains(event);
-        if (self.step_count.is_some() || self.step_blocks) && !options.events.iter().any(steps) {
-            usage_error("--step-count and --step-blocks need -e step".into());
-        }
         let list = |registers| match registers {
             Some(Registers::List(list)) => Some(list),
             _ => None,

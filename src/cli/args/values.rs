@@ -3,8 +3,14 @@
 use crate::backend::HostChoice;
 use crate::capture::PtMode;
 use crate::probe::ProbePolicy;
+use crate::util::path_text;
 use crate::view::top::Order;
-use clap::builder::PossibleValue;
+use clap::builder::{OsStringValueParser, PossibleValue, TypedValueParser};
+
+/// For a value with a path in it, which need not be UTF-8.
+pub fn text_with_path() -> impl TypedValueParser<Value = String> {
+    OsStringValueParser::new().map(path_text::encode)
+}
 
 macro_rules! value_enum {
     ($type:ty { $($variant:ident $word:literal $($help:literal)?,)* }) => {

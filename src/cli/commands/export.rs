@@ -4,7 +4,9 @@ use crate::analysis::{Calls, event_name};
 use crate::cli::{
     args::Input,
     messages::{unknown, usage_error},
+    outputs,
 };
+use crate::util::{FileKind, NewFile};
 use crate::view::{
     export::{EventCounts, Exporter, FirstPass, Html, Perf, Perfetto, StackTotals, folded, pprof},
     report::limitations,
@@ -13,7 +15,6 @@ use anyhow::{Context, bail, ensure};
 use std::{
     fs::{self, File},
     io::{self, BufWriter, IsTerminal, Seek, Write},
-    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     process::ExitCode,
 };
@@ -73,17 +74,20 @@ pub fn run(mut args: Args) -> anyhow::Result<ExitCode> {
         "export reads its input twice, so save {} to a file first",
         input.input.display()
     );
-    let identity = |path: &Path| fs::metadata(path).map(|file| (file.dev(), file.ino())).ok();
-    if identity(&args.output) == identity(&input.input) {
-        bail!("{} is the trace itself; choose another name with -o", args.output.display());
-    }
-    if args.output == Path::new("-") && args.format != Format::Folded && io::stdout().is_terminal()
-    {
+    input.warn_of_ignored_flags();
+    let kind = if args.format == Format::Perf { FileKind::PerfData } else { FileKind::Unknown };
+    let is_stdout = args.output == Path::new("-");
+    outputs::claim("-o", if is_stdout { "/dev/stdout".as_ref() } else { &args.output }, kind)?;
+    if is_stdout && args.format != Format::Folded && io::stdout().is_terminal() {
         bail!(
             "this format cannot be written to a terminal; name a file with -o, or redirect stdout"
         );
     }
     let output = Output::create(&args.output)?;
+    let kallsyms = args.output.with_added_extension("kallsyms");
+    if args.format == Format::Perf && matches!(output, Output::Replace(..)) {
+        outputs::claim("-o", &kallsyms, FileKind::Unknown)?;
+    }
 
     let mut counts = EventCounts::default();
     let mut events = 0;
@@ -144,7 +148,7 @@ pub fn run(mut args: Args) -> anyhow::Result<ExitCode> {
             let mut perf = Perf::new(&first_pass, out, code).with_context(cannot_write)?;
             export(&mut perf)?;
             if matches!(output, Output::Replace(..)) {
-                notes.push(write_kallsyms(&args.output, &perf.kallsyms())?);
+                notes.push(write_kallsyms(&args.output, &kallsyms, &perf.kallsyms())?);
             }
         }
     }
@@ -182,9 +186,8 @@ fn replay(
 }
 
 /// Writes the kernel's symbols beside `perf_data`, and says how to use them.
-fn write_kallsyms(perf_data: &Path, text: &str) -> anyhow::Result<String> {
-    let path = perf_data.with_added_extension("kallsyms");
-    let output = Output::create(&path)?;
+fn write_kallsyms(perf_data: &Path, path: &Path, text: &str) -> anyhow::Result<String> {
+    let output = Output::create(path)?;
     let written = output.file().write_all(text.as_bytes()).and_then(|()| output.commit());
     let (perf_data, path) = (perf_data.display(), path.display());
     written.with_context(|| format!("cannot write {path}"))?;
@@ -194,7 +197,7 @@ fn write_kallsyms(perf_data: &Path, text: &str) -> anyhow::Result<String> {
 /// An export goes to a temporary file, readable only by its owner as the trace is, so that a
 /// failure leaves the older output as it was.
 enum Output {
-    Replace(tempfile::NamedTempFile, PathBuf),
+    Replace(NewFile, PathBuf),
     /// For stdout, a pipe or a device, none of which can be replaced or rewound.
     Copy(File, Box<dyn Write>),
 }
@@ -212,24 +215,21 @@ impl Output {
                 return Ok(Self::Copy(tempfile::tempfile()?, Box::new(target)));
             }
             let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
-            let folder = path.parent().unwrap_or(&path);
-            // The temporary file's name would only confuse the message.
-            let file = tempfile::NamedTempFile::new_in(folder).map_err(|error| error.kind())?;
-            Ok(Self::Replace(file, path))
+            Ok(Self::Replace(NewFile::create(&path, NewFile::PRIVATE)?, path))
         };
         create().with_context(|| format!("cannot write {}", path.display()))
     }
 
     fn file(&self) -> &File {
         match self {
-            Self::Replace(file, _) => file.as_file(),
+            Self::Replace(new, _) => &new.file,
             Self::Copy(file, _) => file,
         }
     }
 
     fn commit(self) -> io::Result<()> {
         match self {
-            Self::Replace(file, path) => file.persist(path).map(drop).map_err(|error| error.error),
+            Self::Replace(new, _) => new.commit(),
             Self::Copy(mut file, mut target) => {
                 file.rewind()?;
                 io::copy(&mut file, &mut target)?;

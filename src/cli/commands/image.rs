@@ -73,6 +73,9 @@ impl Image {
                     output.is_none() || manifests.len() == 1,
                     "-o takes one manifest at a time"
                 );
+                if let Some(folder) = &output {
+                    crate::cli::outputs::warn_of_dash("-o", folder);
+                }
                 let mut rows = Vec::new();
                 for path in manifests {
                     let manifest = Manifest::load(&path)?;

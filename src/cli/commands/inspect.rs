@@ -157,6 +157,12 @@ pub fn run(args: Args) -> Result<ExitCode> {
     if matches!(args.command, Command::Read { raw: true, .. }) && io::stdout().is_terminal() {
         usage_error("--raw would send guest bytes to the terminal; redirect it".into());
     }
+    for input in args.core.iter().chain(&args.vmlinux) {
+        crate::util::overwrite::note_input(input);
+    }
+    if let Command::Dump { file, .. } = &args.command {
+        crate::cli::outputs::claim("dump", file, crate::util::FileKind::Dump)?;
+    }
     let answer = match (&args.core, &args.vm, &args.attach) {
         (Some(path), ..) => ask_core(&args, path)?.map(|answer| (answer, None)),
         (_, Some(name), _) => {

@@ -38,6 +38,9 @@ pub struct Man {
 
 pub fn man(args: Man, command: clap::Command) -> anyhow::Result<ExitCode> {
     let command = with_example_lines(command);
+    if let Some(dir) = &args.dir {
+        crate::cli::outputs::warn_of_dash("--dir", dir);
+    }
     match args.dir {
         Some(dir) => fs::create_dir_all(&dir)
             .and_then(|()| clap_mangen::generate_to(command, &dir))

@@ -1,12 +1,12 @@
 //! `guestscope record`: a guest, its trace, and the table of its processes.
 
 use crate::backend::{ExitReason, Hosts};
-use crate::cli::args::{CaptureArgs, FlightArgs, GuestArgs, Input, refuse_same_file};
+use crate::cli::args::{CaptureArgs, FlightArgs, GuestArgs, Input};
 use crate::cli::console::run_on_terminal;
 use crate::cli::messages::{say, say_longest_pause};
-use crate::cli::{crash_report, signals};
+use crate::cli::{crash_report, outputs, signals};
 use crate::session::{Guest, Session, SessionOptions};
-use crate::util::LogError;
+use crate::util::{FileKind, LogError};
 use std::{path::PathBuf, process::ExitCode};
 
 /// Run a guest and record what its processes do
@@ -42,15 +42,18 @@ pub fn run(mut args: Args) -> anyhow::Result<ExitCode> {
         move || crash_report::print(&trace, &mut std::io::stderr()).log_error("report an oops");
     options.on_oops = Some(Box::new(report));
     signals::catch_record_requests()?;
-    let reason = match running {
-        Some(guest) => Some(record_running(guest, options)?),
-        None => {
-            refuse_same_file("--console", args.guest.console.as_deref(), &args.output);
-            let (guest, console) = args.guest.resolve()?;
-            run_on_terminal(guest, options, &console)?
-        }
+    let (guest, console) = match running {
+        Some(guest) => (guest, None),
+        None => args.guest.resolve().map(|(guest, console)| (guest, Some(console)))?,
     };
-    let Some(reason) = reason else { return Ok(ExitCode::SUCCESS) };
+    outputs::claim_trace(&args.output)?;
+    if let Some(dump) = &options.dump {
+        outputs::claim("--dump", dump, FileKind::Dump)?;
+    }
+    let status = match console {
+        Some(console) => run_on_terminal(guest, options, &console)?,
+        None => record_running(guest, options)?.status(),
+    };
     if args.output.is_file() {
         let input = Input::whole(&args.output);
         let (mut reader, mut analysis) = input.open()?;
@@ -58,7 +61,7 @@ pub fn run(mut args: Args) -> anyhow::Result<ExitCode> {
         super::report::print_busiest(&analysis)?;
         crash_report::print_if_crashed(&analysis, &input, &mut std::io::stderr())?;
     }
-    Ok(reason.status().into())
+    Ok(status.into())
 }
 
 /// Records until `--duration`, Ctrl-C or the guest's own end. Its output stays with the process that runs it.

@@ -1,6 +1,6 @@
 //! `guestscope report`, and the table with which `record` ends.
 
-use crate::cli::{args::Input, crash_report, terminal::screen};
+use crate::cli::{args::Input, crash_report, messages::warn_ignored, terminal::screen};
 use crate::{
     analysis::{Analysis, Filter, Profile},
     view::report::{Limits, Report, Section, write_json},
@@ -66,6 +66,19 @@ enum Key {
 }
 
 impl Args {
+    fn warn_of_ignored_flags(&self) {
+        self.input.warn_of_ignored_flags();
+        if self.json && self.tree {
+            warn_ignored("--tree", "with --json, where each process names its parent");
+        }
+        let merges = |section: &_| {
+            matches!(section, Section::Processes | Section::Functions | Section::Objects)
+        };
+        if self.merge && !self.json && !self.sections().iter().any(merges) {
+            warn_ignored("--merge", "except in the tables of --sort process, symbol and dso");
+        }
+    }
+
     fn sections(&self) -> Vec<Section> {
         let mut sections = Vec::new();
         if self.tree && !self.sort.contains(&Key::Process) {
@@ -90,6 +103,7 @@ impl Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    args.warn_of_ignored_flags();
     let (mut reader, mut analysis) = args.input.open()?;
     reader.leave_out_registers();
     analysis.profile = args.sections().contains(&Section::Functions).then(Profile::default);

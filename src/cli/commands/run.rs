@@ -14,7 +14,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    args.guest.warn_of_flags_for_recording();
     let (guest, console) = args.guest.resolve()?;
-    let reason = run_on_terminal(guest, SessionOptions::default(), &console)?;
-    Ok(reason.map_or(0, |reason| reason.status()).into())
+    Ok(run_on_terminal(guest, SessionOptions::default(), &console)?.into())
 }

@@ -2,7 +2,7 @@
 
 use crate::cli::{
     args::{Input, Progress},
-    messages::{unknown, usage_error},
+    messages::{unknown, usage_error, warn_ignored},
     terminal::screen,
 };
 use crate::{
@@ -176,6 +176,13 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         usage_error(format!("--strace shows only system calls, signals and exits, not {other}"));
     }
     let with_calls = events.is_empty() || events.iter().any(|name| name == "syscall");
+    input.warn_of_ignored_flags();
+    if args.paths && !with_calls {
+        warn_ignored("--paths", "when -e leaves out system calls");
+    }
+    if args.changed && !events.is_empty() && !events.iter().any(|name| may_have_registers(name)) {
+        warn_ignored("--changed", "when -e leaves out samples, steps and probes");
+    }
     let format = Format { json: args.json, fields: args.fields };
     let mut printer = Printer {
         analysis,
@@ -240,6 +247,11 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         writeln!(io::stderr(), "note: {note}")?;
     }
     Ok(ExitCode::SUCCESS)
+}
+
+fn may_have_registers(event: &str) -> bool {
+    let is_sampled_on = !TYPES.contains(&event) && !is_straced(event);
+    is_sampled_on || matches!(event, "sample" | "step" | "probe")
 }
 
 fn is_straced(event: &str) -> bool {

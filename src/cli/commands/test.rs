@@ -1,15 +1,17 @@
 //! `guestscope test`: runs manifests and checks what happened inside their guests.
 
-use crate::backend::HostChoice;
-use crate::cli::messages::{FAILED, SETUP_FAILED, say};
-use crate::cli::{signals, terminal};
-use crate::runner::{self, Options, progress};
-use crate::util::LogError;
+use crate::backend::{HostChoice, emulated};
+use crate::cli::messages::{FAILED, SETUP_FAILED, say, warn_all_ignored};
+use crate::cli::{outputs, signals, terminal};
+use crate::image::Manifest;
+use crate::runner::{self, Options, Outcome, progress};
+use crate::util::{FileKind, overwrite};
 use crate::view::table::Screen;
 use anyhow::Context;
+use std::cell::OnceCell;
 use std::fs::File;
-use std::io::{self, BufWriter, IsTerminal, Write};
-use std::path::PathBuf;
+use std::io::{self, IsTerminal, Write};
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
@@ -56,10 +58,16 @@ pub struct Args {
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let Args { manifests, kernel, vmlinux, junit, repeat, jobs, timeout, keep, host, .. } = args;
     let manifests = super::image::find_manifests(&manifests)?;
-    let unwritable = |path: &PathBuf| format!("cannot write the results to {}", path.display());
-    let junit = junit
-        .map(|path| File::create(&path).with_context(|| unwritable(&path)).map(|file| (path, file)))
-        .transpose()?;
+    for input in manifests.iter().chain(&kernel).chain(&vmlinux) {
+        overwrite::note_input(input);
+    }
+    emulated::note_outer_kernel(args.outer_kernel.as_deref());
+    outputs::warn_of_dash("--keep", &keep);
+    let junit = junit.map(JunitFile::open).transpose()?;
+    let is_freestanding =
+        |path: &PathBuf| Manifest::load(path).is_ok_and(|it| it.is_freestanding());
+    let ignores_vmlinux = vmlinux.is_some() && manifests.iter().all(is_freestanding);
+    warn_all_ignored(&[("--vmlinux", ignores_vmlinux)], "when no test boots Linux");
     let jobs = jobs
         .map_or_else(|| std::thread::available_parallelism().map_or(1, usize::from), usize::from);
     let options = Options {
@@ -78,25 +86,68 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         Screen { width: None, colour: io::stdout().is_terminal() && !terminal::no_colour() };
     let start = Instant::now();
     signals::catch_interrupts()?;
-    // A reader that goes away must not turn failed tests into success, so write errors are ignored.
-    let print = |text: String| writeln!(io::stdout(), "{text}").log_error("print");
+    // The tests go on without a reader, for the sake of --junit and the exit status.
+    let unprinted = OnceCell::new();
+    let print = |text: String| {
+        if let Err(error) = writeln!(io::stdout(), "{text}") {
+            unprinted.get_or_init(|| error);
+        }
+    };
     print(progress::start(manifests.len()));
     let finished = |outcome: &_| print(progress::finished(outcome, screen));
-    let emulated = |reason: &str| say(format_args!("using the emulated host, as {reason}"));
+    let mut was_emulated = host == HostChoice::Emulated;
+    let emulated = |reason: &str| {
+        was_emulated = true;
+        say(format_args!("using the emulated host, as {reason}"));
+    };
     let outcomes = runner::run_all(&manifests, &options, finished, emulated);
     print(progress::summary(&outcomes, start.elapsed(), screen));
-    if let Some((path, file)) = junit {
-        let mut out = BufWriter::new(file);
-        runner::junit::write(&mut out, &outcomes, start.elapsed())
-            .map_err(io::Error::other)
-            .and_then(|()| out.flush())
-            .with_context(|| unwritable(&path))?;
+    let ignored_outer_kernel = options.outer_kernel.is_some() && !was_emulated;
+    warn_all_ignored(&[("--outer-kernel", ignored_outer_kernel)], "when no test is emulated");
+    if let Some(junit) = junit {
+        junit.write(&outcomes, start.elapsed())?;
     }
-    Ok(ExitCode::from(match runner::tally(&outcomes) {
+    let status = match runner::tally(&outcomes) {
         _ if signals::interrupted() => INTERRUPTED,
         [_, failed, ..] if failed > 0 => FAILED,
         [passed, _, 0, _] if passed > 0 => 0,
         // Nothing failed, but not all could run, or nothing did.
         _ => SETUP_FAILED,
-    }))
+    };
+    match unprinted.into_inner() {
+        Some(error) if status == 0 => Err(error).context("cannot print the results"),
+        _ => Ok(status.into()),
+    }
+}
+
+/// Opened before the tests, so that a wrong name fails at once, but changed only after them,
+/// when all that the manifests read is known.
+struct JunitFile {
+    path: PathBuf,
+    file: File,
+}
+
+fn unwritable(path: &Path) -> String {
+    format!("cannot write the results to {}", path.display())
+}
+
+impl JunitFile {
+    fn open(path: PathBuf) -> anyhow::Result<Self> {
+        outputs::claim("--junit", &path, FileKind::Xml)?;
+        let file = File::options().append(true).create(true).open(&path);
+        Ok(Self { file: file.with_context(|| unwritable(&path))?, path })
+    }
+
+    fn write(mut self, outcomes: &[Outcome], elapsed: Duration) -> anyhow::Result<()> {
+        let mut xml = Vec::new();
+        runner::junit::write(&mut xml, outcomes, elapsed)?;
+        // What a descriptor such as /dev/stdout leads to has our own lines in it by now.
+        let is_descriptor = self.path.starts_with("/dev") && self.path.is_symlink();
+        if self.path.is_file() && !is_descriptor {
+            overwrite::check_output(&self.path, FileKind::Xml)
+                .map_err(|conflict| outputs::refusal("--junit", &self.path, &conflict))?;
+            self.file.set_len(0).with_context(|| unwritable(&self.path))?;
+        }
+        self.file.write_all(&xml).with_context(|| unwritable(&self.path))
+    }
 }

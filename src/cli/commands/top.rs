@@ -1,7 +1,7 @@
 //! `guestscope top`.
 
 use crate::cli::args::{CaptureArgs, GuestArgs};
-use crate::cli::messages::{say, say_longest_pause};
+use crate::cli::messages::{say, say_longest_pause, warn_all_ignored, warn_ignored};
 use crate::cli::{console::Console, signals, terminal};
 use crate::{
     backend::{ExitReason, Hosts},
@@ -58,7 +58,18 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     if args.capture.sampling.list_registers()? {
         return Ok(ExitCode::SUCCESS);
     }
-    let record = Some(args.capture.options());
+    let record = args.capture.options();
+    let not_shown = [
+        // An attached guest is sampled in another way for these.
+        ("--call-graph", record.call_graph.is_some() && args.attach.is_none()),
+        ("--user-regs", !record.user_regs.is_empty() && args.attach.is_none()),
+        ("--syscall-bytes", record.syscall_bytes.is_some()),
+    ];
+    warn_all_ignored(&not_shown, "by `top`, which does not show that; use `record`");
+    if args.interval < SHORTEST_INTERVAL {
+        warn_ignored("--interval", &format!("below {SHORTEST_INTERVAL:?}, which is used instead"));
+    }
+    let record = Some(record);
     let attached = |choice| Guest::Attached { choice, vmlinux: args.guest.vmlinux.clone() };
     let (guest, console) = match args.vm.map(Guest::Listening).or(args.attach.map(attached)) {
         Some(running) => (running, None),
@@ -72,6 +83,9 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let options = SessionOptions { record, user: signals::catch_interrupts()?, ..<_>::default() };
     let mut hosts = Hosts::default();
     let mut session = Session::start(guest, options, &mut hosts)?;
+    if let Some(console) = &console {
+        console.warn_of_ignored_flags(&session);
+    }
     // A terminal's keys are ours. A shell on the console would take the end of input for `exit`.
     match console {
         Some(_) if !io::stdin().is_terminal() => session.forward_stdin()?,
@@ -95,7 +109,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     say_longest_pause(session.longest_pause());
     let mut reason = reason?;
     // Only the watching has stopped.
-    if session.longest_pause().is_some() && reason == ExitReason::Stopped {
+    if session.is_attached() && reason == ExitReason::Stopped {
         reason = ExitReason::Status(0);
     }
     view.finish(&reason)
@@ -184,7 +198,8 @@ impl LiveView {
             files.report_failures(reason);
         }
         super::report::print_busiest(&self.live.analysis)?;
-        Ok(if asked_for { ExitCode::SUCCESS } else { reason.status().into() })
+        let reason = if asked_for { &ExitReason::Status(0) } else { reason };
+        Ok(self.files.map_or(reason.status(), |files| files.status(reason)).into())
     }
 }
 

@@ -40,7 +40,7 @@ impl GdbListener {
         let is_port = !port.is_empty() && port.bytes().all(|byte| byte.is_ascii_digit());
         let listener = match host {
             _ if !is_port || address.contains('/') => {
-                PrivateSocket::bind(address.as_ref()).map(Self::Unix)
+                PrivateSocket::bind(&crate::util::path_text::decode(address)).map(Self::Unix)
             }
             "" => TcpListener::bind(format!("127.0.0.1:{port}")).map(Self::Tcp),
             _ => TcpListener::bind(address).map(Self::Tcp),

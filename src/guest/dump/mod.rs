@@ -6,7 +6,6 @@ mod header;
 mod read;
 #[cfg(test)]
 mod tests;
-mod unnamed;
 mod write;
 
 pub use header::{DumpHeader, each_used_run};

@@ -1,7 +1,7 @@
 //! Writes a dump: sparse, readable by its owner alone, and under its name only once it is whole.
 
-use super::unnamed::Unnamed;
 use super::{DumpHeader, NOTE_CPU, NOTE_NO_REGISTERS, NOTE_RECORD, OWNER, cpu_notes};
+use crate::util::{FileKind, NewFile, overwrite::check_output};
 use crate::x86::{PAGE_SIZE, PhysAddr};
 use object::elf;
 use std::io::{self, Read, Seek, SeekFrom};
@@ -14,9 +14,18 @@ const NT_PRSTATUS: u32 = 1;
 /// Readable, writable and executable.
 const ANY_ACCESS: u32 = 7;
 
+/// The file that is to become the dump at `path`.
+pub(super) fn create_file(path: &Path) -> io::Result<NewFile> {
+    if path.metadata().is_ok_and(|existing| !existing.is_file()) {
+        return Err(io::Error::other("it exists and is not a regular file"));
+    }
+    check_output(path, FileKind::Dump)?;
+    NewFile::create(path, NewFile::PRIVATE)
+}
+
 /// A dump on its way to disk. Dropped unfinished, it leaves nothing behind.
 pub struct DumpFile {
-    out: Unnamed,
+    out: NewFile,
     header: DumpHeader,
     /// Where the first range of RAM lies; the others follow without gaps.
     ram_offset: u64,
@@ -25,11 +34,11 @@ pub struct DumpFile {
 impl DumpFile {
     /// Fails now if a dump could not be written to `path` later.
     pub fn check(path: &Path) -> io::Result<()> {
-        Unnamed::create(path).map(drop)
+        create_file(path).map(drop)
     }
 
     pub fn create(path: &Path, header: DumpHeader) -> io::Result<Self> {
-        let mut dump = Self { out: Unnamed::create(path)?, header, ram_offset: 0 };
+        let mut dump = Self { out: create_file(path)?, header, ram_offset: 0 };
         dump.ram_offset = (dump.headers(Some(0)).len() as u64).next_multiple_of(PAGE_SIZE);
         Ok(dump)
     }

@@ -152,6 +152,7 @@ impl Opened {
                 "it is not a file; to make an image of a folder, run `mke2fs -t ext4 -d FOLDER disk.raw 1G`",
             ));
         }
+        crate::util::overwrite::note_updatable_input(path);
         let writable = access == Access::Write;
         let mut file = File::options().read(true).write(writable).open(path).map_err(failed)?;
         let locked = match access {

@@ -146,20 +146,6 @@ impl Manifest {
         kernel.is_some_and(|kernel| kernel.builtin.is_some() || !kernel.sources.is_empty())
     }
 
-    /// Whether the file at `path` is one that goes into the image as it is.
-    pub(super) fn names_file(&self, path: &Path) -> bool {
-        let kernel = self.kernel.iter().filter_map(|kernel| kernel.get_ref().file.as_ref());
-        let files = self.file.iter().filter_map(|file| file.get_ref().from.as_ref());
-        let modules = self.boot_module.iter().map(|module| &module.from);
-        let mut all =
-            kernel.chain(files).chain(modules).chain(&self.initrd).chain(self.disk.iter());
-        path.canonicalize().is_ok_and(|path| {
-            all.any(|input| {
-                self.folder().join(input).canonicalize().is_ok_and(|input| input == path)
-            })
-        })
-    }
-
     /// Whether it has anything for our Linux init to load, place or run.
     pub(super) fn is_for_our_init(&self) -> bool {
         self.command.is_some()
@@ -269,6 +255,12 @@ fn error_at(path: &Path, text: &str, offset: usize, message: impl Into<String>) 
 
 /// The text of a file as any editor may have saved it, with plain line ends and no BOM.
 pub fn read_text(path: &Path) -> Result<String, ImageError> {
+    crate::util::overwrite::note_input(path);
+    read_text_unnoted(path)
+}
+
+/// The same, for a caller that notes the file as an input itself.
+pub(super) fn read_text_unnoted(path: &Path) -> Result<String, ImageError> {
     let mut bytes = Vec::new();
     File::open(path)
         .and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes))

@@ -10,7 +10,7 @@ use serde::de::{Error, IntoDeserializer, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
 use crate::image::{blob, guest_path};
-use crate::util::nearest;
+use crate::util::{nearest, time_in_ns};
 
 /// Reads one of a few words, in any letter case.
 pub(super) fn choose<T: Copy>(word: &str, choices: &[(&str, T)]) -> Result<T, String> {
@@ -147,16 +147,10 @@ impl TryFrom<Scalar> for Time {
     type Error = String;
 
     fn try_from(Scalar(text): Scalar) -> Result<Self, String> {
-        let scale_of = |unit: &str| match unit {
-            "ms" => Some(1e6),
-            "s" | "sec" => Some(1e9),
-            "m" | "min" => Some(60e9),
-            "h" => Some(3600e9),
-            _ => None,
-        };
         let advice =
-            || format!("{text:?} is not a time; write it with a unit, as in \"30s\" or \"5m\"");
-        with_unit(&text, scale_of).map(|ns| Self(Duration::from_nanos(ns))).ok_or_else(advice)
+            || format!("{text:?} is not a time; write it with a unit, as in \"30s\" or \"1m30s\"");
+        let ns = time_in_ns(&text).filter(|ns| (1.0..1e18).contains(ns)).ok_or_else(advice)?;
+        Ok(Self(Duration::from_nanos(ns as u64)))
     }
 }
 

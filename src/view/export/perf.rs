@@ -231,6 +231,7 @@ impl<W: Write + Seek> Exporter for Perf<'_, W> {
     }
 
     fn finish(&mut self) -> io::Result<()> {
-        self.file.finish()
+        self.file.finish()?;
+        self.pt.as_ref().map_or(Ok(()), PerfPt::write_code)
     }
 }

@@ -43,6 +43,8 @@ pub struct PerfPt {
     mapped: FxHashMap<(Option<Owner>, u64), Hash>,
     /// With the start of the next page, into which the last instruction may reach.
     files: FxHashMap<Hash, (Functions, Vec<u8>)>,
+    /// The files' contents, which wait here so that an export that fails leaves none.
+    unwritten: FxHashMap<Hash, Vec<u8>>,
 }
 
 impl PerfPt {
@@ -51,21 +53,19 @@ impl PerfPt {
         Attr { name: "intel_pt//".into(), kind: PMU_TYPE, config, call_chains: false }
     }
 
-    /// `folder` is an absolute path, and is made if it is not there.
+    /// `folder` is an absolute path, and [`Self::write_code`] makes it.
     pub fn new(
         folder: PathBuf,
         event: usize,
         file: &mut PerfData<impl Write + Seek>,
     ) -> io::Result<Self> {
-        // The guest's code is as private as the trace.
-        fs::DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
         // The TSC counts nanoseconds: its shift is 0, its factor 1, and its zero is known to be 0.
         let mut info = words(&[AUXTRACE_INTEL_PT.into(), PMU_TYPE.into(), 0, 1, 0, 1]);
         info.extend(words(&[CONFIG_TSC, CONFIG_NO_RETURN_COMPRESSION]));
         info.resize(18 * 8, 0);
         file.bare(RECORD_AUXTRACE_INFO, 0, &info)?;
-        let (queues, offsets, mapped, files) = Default::default();
-        Ok(Self { folder, event, queues, offsets, mapped, files })
+        let (queues, offsets, mapped, files, unwritten) = Default::default();
+        Ok(Self { folder, event, queues, offsets, mapped, files, unwritten })
     }
 
     /// `at` is the stretch's end.
@@ -79,7 +79,7 @@ impl PerfPt {
         for (index, page) in stretch.pages.iter().enumerate() {
             let joins = |next: &&CodePage| next.address.wrapping_sub(page.address) == PAGE_SIZE;
             let next = stretch.pages.get(index + 1).filter(joins);
-            let hash = self.save(page, next, catalog)?;
+            let hash = self.save(page, next, catalog);
             let kernel = page.root.is_none();
             if self.mapped.insert(((!kernel).then_some(owner), page.address), hash) != Some(hash) {
                 let (pid, misc) =
@@ -104,24 +104,27 @@ impl PerfPt {
         file.raw(&[0; 8][..len - stretch.packets.len()])
     }
 
+    pub fn write_code(&self) -> io::Result<()> {
+        // The guest's code is as private as the trace.
+        fs::DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)?;
+        for (hash, contents) in &self.unwritten {
+            crate::util::NewFile::write(&self.path(*hash), crate::util::NewFile::PUBLIC, contents)?;
+        }
+        Ok(())
+    }
+
     fn path(&self, hash: Hash) -> PathBuf {
         self.folder.join(crate::util::hex(&hash) + ".ko")
     }
 
-    /// Writes the page's file, if it is new or more is known of it.
-    fn save(
-        &mut self,
-        page: &CodePage,
-        next: Option<&CodePage>,
-        catalog: &Catalog,
-    ) -> io::Result<Hash> {
+    /// Makes the page's file, if it is new or more is known of it.
+    fn save(&mut self, page: &CodePage, next: Option<&CodePage>, catalog: &Catalog) -> Hash {
         let digest = Sha256::new()
             .chain_update(page.address.to_le_bytes())
             .chain_update(&page.bytes)
             .finalize();
         let hash: Hash = std::array::from_fn(|index| digest[index]);
         let known = self.files.get(&hash).map(|(functions, tail)| (functions.len(), tail.len()));
-        let path = self.path(hash);
         let (functions, tail) = self.files.entry(hash).or_default();
         if let Some(next) = next {
             *tail = next.bytes.iter().take(TAIL_BYTES as usize).copied().collect();
@@ -134,9 +137,9 @@ impl PerfPt {
                 .or_insert_with(|| symbol.map(|symbol| symbol.name.clone()));
         }
         if known != Some((functions.len(), tail.len())) {
-            fs::write(path, elf(&[&page.bytes[..], tail].concat(), functions))?;
+            self.unwritten.insert(hash, elf(&[&page.bytes[..], tail].concat(), functions));
         }
-        Ok(hash)
+        hash
     }
 }
 

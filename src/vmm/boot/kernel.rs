@@ -47,6 +47,15 @@ impl<'a> Kernel<'a> {
         }
     }
 
+    /// Whether its boot protocol has a way to pass it an initrd.
+    pub fn takes_initrd(&self) -> bool {
+        !matches!(self, Self::Elf(elf) if !elf.is_linux && elf.pvh_entry.is_none())
+    }
+
+    pub fn takes_cmdline(&self) -> bool {
+        self.takes_initrd() || matches!(self, Self::Elf(elf) if elf.is_64)
+    }
+
     /// Refuses, before anything is started, a guest that cannot fit in `memory` bytes.
     pub fn check_fit(&self, source: &BootSource<'_>, memory: u64) -> Result<(), BootError> {
         let initrd = source.initrd.map_or(0, |initrd| initrd.len() as u64);

@@ -36,6 +36,15 @@ impl DiskConfig {
         }
     }
 
+    /// Whether writes that were to be kept have failed for lack of room on the host.
+    pub fn lacked_room(&self) -> bool {
+        use std::io::ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull};
+        let Self::File { keep_writes: true, failure, .. } = self else { return false };
+        failure
+            .get()
+            .is_some_and(|it| matches!(it.kind(), StorageFull | QuotaExceeded | FileTooLarge))
+    }
+
     /// Why the guest got its first I/O error from this disk, if it got one.
     pub fn failure(&self) -> Option<DiskError> {
         let Self::File { spec, failure, .. } = self else { return None };

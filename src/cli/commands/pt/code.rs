@@ -15,6 +15,7 @@ use crate::{
         stats::Stats,
     },
     trace::GuestText,
+    util::path_text,
 };
 use anyhow::{Context, bail};
 use object::{Object, ObjectSegment, ObjectSymbol};
@@ -34,14 +35,14 @@ pub struct CodeArgument {
 impl CodeArgument {
     pub fn parse(text: &str) -> anyhow::Result<Self> {
         let split = |text: &'_ str, mark: &str| match text.rsplit_once(mark) {
-            Some((rest, value)) if !Path::new(text).exists() && !value.contains('/') => {
+            Some((rest, value)) if !path_text::decode(text).exists() && !value.contains('/') => {
                 anyhow::Ok((rest.to_owned(), Some(number(value)?)))
             }
             _ => Ok((text.to_owned(), None)),
         };
         let (rest, cr3) = split(text, ",cr3=")?;
         let (path, address) = split(&rest, "@")?;
-        Ok(Self { path: path.into(), address, cr3 })
+        Ok(Self { path: path_text::decode(&path), address, cr3 })
     }
 
     pub fn read(&self) -> anyhow::Result<Blob> {

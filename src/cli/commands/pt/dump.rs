@@ -8,14 +8,13 @@ use crate::{
         input::{Input, Stream},
         packet::Packet,
     },
+    util::NewFile,
     view::json::{Fields, Value, fields},
     view::pt::{Label, Lines, print_pieces},
 };
 use anyhow::Context;
 use std::{
-    fs::File,
     io::{self, Write},
-    os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
 };
 
@@ -97,19 +96,25 @@ impl Visitor for Dump<'_> {
 /// An older file is never replaced: it may be the input.
 fn write_raw(input: &Input, stream: &Stream, path: &Path) -> io::Result<()> {
     const PORTION: u64 = 1 << 20;
-    let mut file = File::options().write(true).create_new(true).mode(0o600).open(path)?;
+    if path.symlink_metadata().is_ok() {
+        return Err(rustix::io::Errno::EXIST.into());
+    }
+    let mut new = NewFile::create(path, NewFile::PRIVATE)?;
     let mut buffer = Vec::new();
     for start in (0..stream.bytes()).step_by(PORTION as usize) {
         let end = stream.bytes().min(start + PORTION);
-        file.write_all(input.read(stream, start..end, &mut buffer)?)?;
+        new.file.write_all(input.read(stream, start..end, &mut buffer)?)?;
     }
-    Ok(())
+    new.commit()
 }
 
 pub fn run(Args { recording: args, pad, raw }: Args) -> anyhow::Result<()> {
+    args.ignore_timing("by `pt dump`, which shows no times");
     let recording = args.recording()?;
     let input = &recording.input;
     if let Some(path) = raw {
+        args.ignore_threads("with --raw");
+        crate::cli::outputs::warn_of_dash("--raw", &path);
         for (index, stream) in input.streams.iter().enumerate() {
             let several = input.streams.len() > 1;
             let path =

@@ -6,6 +6,7 @@ use super::{
 };
 use crate::{
     analysis::pt::{Pages, Replay, timing},
+    cli::args::text_with_path,
     pt::{
         cursor::Losses,
         flow::Totals,
@@ -20,6 +21,7 @@ use crate::{
     },
 };
 use anyhow::ensure;
+use clap::builder::TypedValueParser;
 use std::{
     cell::RefCell,
     collections::BTreeMap,
@@ -39,7 +41,7 @@ pub struct Args {
 
     /// An ELF file, loaded at ADDRESS if that is given, or raw code at ADDRESS. Append `,cr3=VALUE`
     /// to use it for one address space only
-    #[arg(long, value_name = "FILE[@ADDRESS]", value_parser = CodeArgument::parse)]
+    #[arg(long, value_name = "FILE[@ADDRESS]", value_parser = text_with_path().try_map(|text| CodeArgument::parse(&text)))]
     code: Vec<CodeArgument>,
 
     /// Take the code and the names from this dump of the guest, and skip the host's instructions
@@ -100,6 +102,7 @@ impl Args {
         files.dump = self.core.as_ref().map(|path| open_dump(path, input, split)).transpose()?;
         let label = |stream: usize| Label::of(&input.streams[stream], recording.source);
         if self.count {
+            self.recording.ignore_timing("with --count");
             return self.print_totals(count_instructions(input, &files, split)?);
         }
         if !self.calls {
@@ -111,6 +114,9 @@ impl Args {
             })?);
         }
         // A call stack runs through the whole of a stream, so this takes one thread.
+        if self.core.is_none() {
+            self.recording.ignore_threads("with --calls");
+        }
         let (out, mut losses) = (Out::default(), Losses::default());
         for stream in 0..input.streams.len() {
             let mut follower =
@@ -127,6 +133,9 @@ impl Args {
 
     /// Returns the losses, and the number of places where data is missing.
     fn decode_trace(&self, reader: Reader) -> anyhow::Result<(Losses, u64)> {
+        let when = "for a guestscope trace without --code or --core";
+        self.recording.ignore_timing(when);
+        self.recording.ignore_threads(when);
         let (saved, out, json) = (&Pages::default(), &Out::default(), self.recording.json);
         let tree = |label| Tree::new(saved, out.lines(), label, json);
         let listing = |label| Listing::new(saved, out.lines(), label, json);

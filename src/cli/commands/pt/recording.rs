@@ -2,7 +2,10 @@
 
 use crate::{
     analysis::pt::timing,
-    cli::{args, messages::say},
+    cli::{
+        args,
+        messages::{say, warn_all_ignored},
+    },
     pt::{
         input::{Data, Input, Origin, Stream},
         parallel::Split,
@@ -106,6 +109,22 @@ impl Recording {
 }
 
 impl Args {
+    /// `when` completes "FLAG is ignored ...".
+    pub fn ignore_timing(&self, when: &str) {
+        let flags = [
+            ("--tsc-khz", self.tsc_khz.is_some()),
+            ("--mtc-period", self.mtc_period.is_some()),
+            ("--crystal-ratio", self.crystal_ratio.is_some()),
+            ("--nominal-ratio", self.nominal_ratio.is_some()),
+            ("--tsc-offset", self.tsc_offset.is_some()),
+        ];
+        warn_all_ignored(&flags, when);
+    }
+
+    pub fn ignore_threads(&self, when: &str) {
+        warn_all_ignored(&[("--threads", self.threads.is_some_and(|count| count > 1))], when);
+    }
+
     pub fn split(&self) -> Split {
         let cores = || std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
         Split::new(self.threads.map_or_else(cores, usize::from))

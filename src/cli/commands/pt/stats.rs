@@ -19,6 +19,7 @@ pub struct Args {
 }
 
 pub fn run(Args { recording: args }: Args) -> anyhow::Result<()> {
+    args.ignore_timing("by `pt stats`, which shows no times");
     let recording = args.recording()?;
     let stats = Stats::of(&recording.input, Engine::best(), args.split())?;
     let totals = fields![
