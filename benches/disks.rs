@@ -2,6 +2,8 @@
 //! initrd, and the guest times itself. Where KVM cannot run Linux, both run inside QEMU's emulator.
 
 pub mod common;
+#[path = "common/inner_guest.rs"]
+mod inner_guest;
 #[path = "../tests/common/mod.rs"]
 pub mod tools;
 
@@ -19,25 +21,22 @@ const READS: [(&str, &str, &str, u32, &str); 5] = [
 ];
 
 /// The first round is not counted: it touches the guest's RAM for the first time.
-fn guest_init(mib: u32) -> String {
+fn guest_script(mib: u32) -> String {
     let mut reads = String::new();
     for (name, device, arguments, blocks, _) in READS {
         let count = mib * blocks;
-        reads += &format!("measure $round {name} if=/sys/{device} {arguments} count={count}\n");
+        reads += &format!("measure $round {name} if=/dev/{device} {arguments} count={count}\n");
     }
     format!(
-        r#"#!/bin/sh
-        mount -t proc proc /proc; mount -t devtmpfs dev /sys
-        for module in $(tr '\0' '\n' < /.guestscope/orders | sed -n 's/^m//p'); do insmod "$module"; done
-        measure() {{
+        r#"measure() {{
             label="$1 $vmm $2"; shift 2; echo 1 > /proc/sys/vm/drop_caches
-            read -r start _ < /proc/uptime; dd of=/sys/null "$@" 2> /log || cat /log; read -r end _ < /proc/uptime
+            read -r start _ < /proc/uptime; dd of=/dev/null "$@" 2> /log || cat /log; read -r end _ < /proc/uptime
             echo "$label $start $end"
         }}
         for round in first time time time; do
             {reads}
         done
-        echo "sum $(head -c 4194304 /sys/vdb | md5sum)"; sleep 1; poweroff -f"#
+        echo "sum $(head -c 4194304 /dev/vdb | md5sum)""#
     )
 }
 
@@ -53,29 +52,12 @@ done";
 
 /// The data is this machine's programs, which compress as a distribution's image does.
 fn prepare(scratch: &Scratch, mib: u32) {
-    scratch.write("init", guest_init(mib));
-    scratch.write(
-        "inner.toml",
-        "version = 1
-        modules = ['virtio_pci', 'virtio_blk']
-        file = [{ path = '/init', from = 'init', mode = '755' }]",
-    );
-    scratch.run(&["image", "build", "inner.toml", "-o", "inner"]).expect(0);
+    inner_guest::build(scratch, "virtio_blk", &guest_script(mib));
     let script = format!(
-        "for _ in $(seq 20); do cat /usr/bin/* || :; done 2> /dev/null | head -c {mib}M > data; mkdir firmware
-        qemu-img convert -O qcow2 data plain.qcow2; qemu-img convert -c -O qcow2 data packed.qcow2
-        cp /usr/share/seabios/bios-256k.bin /usr/share/qemu/pvh.bin /usr/share/qemu/kvmvapic.bin firmware"
+        "for _ in $(seq 20); do cat /usr/bin/* || :; done 2> /dev/null | head -c {mib}M > data
+        qemu-img convert -O qcow2 data plain.qcow2; qemu-img convert -c -O qcow2 data packed.qcow2"
     );
     scratch.tool("sh", &["-ec", &script]);
-}
-
-/// What [`BOTH`] prints on the stock kernel's KVM, inside QEMU's emulator.
-fn run_in_qemu(scratch: &Scratch) -> String {
-    let mut contents = String::from("[[program]]\nfrom = 'qemu-system-x86_64'\n");
-    for name in ["inner", "firmware", "plain.qcow2", "packed.qcow2"] {
-        contents += &format!("[[file]]\npath = '{name}'\nfrom = '{name}'\n");
-    }
-    scratch.run_in_qemu(&contents, BOTH)
 }
 
 fn seconds(output: &str, vmm: &str, name: &str) -> Figure {
@@ -98,7 +80,7 @@ fn main() {
         let script = format!("PATH=${{0%/*}}:$PATH; {BOTH}");
         scratch.tool("sh", &["-c", &script, env!("CARGO_BIN_EXE_guestscope")]).stdout
     } else {
-        run_in_qemu(&scratch)
+        inner_guest::run_in_qemu(&scratch, &[], &["plain.qcow2", "packed.qcow2"], BOTH)
     };
     let sum = scratch.tool("sh", &["-c", "head -c 4M data | md5sum"]).stdout;
     let is_sound = output.matches(sum.trim()).count() == 4 && !output.contains("dd:");

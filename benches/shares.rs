@@ -2,6 +2,8 @@
 //! Both run one and the same guest on the stock kernel's KVM, inside QEMU's emulator.
 
 pub mod common;
+#[path = "common/inner_guest.rs"]
+mod inner_guest;
 #[path = "../tests/common/mod.rs"]
 pub mod tools;
 
@@ -11,12 +13,6 @@ use tools::Scratch;
 
 const FILE_MIB: usize = 64;
 const VIRTIOFSD: &str = "/usr/lib/qemu/virtiofsd";
-const FIRMWARE: [&str; 4] = [
-    "/usr/share/seabios/bios-256k.bin",
-    "/usr/share/qemu/linuxboot_dma.bin",
-    "/usr/share/qemu/pvh.bin",
-    "/usr/share/qemu/kvmvapic.bin",
-];
 
 /// Each line has the work, its result, and the guest's clock before and after it.
 const ROUNDS: &str = r#"now() { cut -d" " -f1 /proc/uptime; }
@@ -26,11 +22,7 @@ for round in 1 2 3 4 5; do
     measure walk 'find data/include -mtime -99999 | wc -l'
 done"#;
 
-/// guestscope's own init needs its port, which QEMU lacks.
-const INIT: &str = r#"#!/bin/sh
-mount -t proc proc /proc; mount -t devtmpfs dev /dev
-for module in $(tr '\0' '\n' < /.guestscope/orders | sed -n 's/^m//p'); do insmod "$module"; done
-mkdir data; mount -t virtiofs -o ro share0 data; echo"#;
+const MOUNT: &str = "mkdir data; mount -t virtiofs -o ro share0 data; echo";
 
 const OURS: &str = "guestscope run --host native --timeout 300s --memory 256M --kernel inner/kernel \
     --initrd inner/initrd --cmdline \"$arguments\" --share data";
@@ -76,28 +68,12 @@ fn main() {
         return skip("a share beside QEMU's", &format!("there is no {VIRTIOFSD}"));
     }
 
-    scratch.write("init", format!("{INIT}\n{ROUNDS}; sleep 1; poweroff -f"));
-    scratch.write(
-        "inner.toml",
-        "version = 1
-        modules = ['virtio_pci', 'virtiofs']
-        file = [{ path = '/init', from = 'init', mode = '755' }]",
-    );
-    scratch.run(&["image", "build", "inner.toml", "-o", "inner"]).expect(0);
-    scratch.tool("mkdir", &["firmware"]);
-    scratch.tool("cp", &[&FIRMWARE[..], &["firmware"]].concat());
-    let mut contents = String::new();
-    for program in ["qemu-system-x86_64", VIRTIOFSD] {
-        contents += &format!("[[program]]\nfrom = '{program}'\n");
-    }
-    for folder in ["data", "inner", "firmware"] {
-        contents += &format!("[[file]]\npath = '{folder}'\nfrom = '{folder}'\n");
-    }
+    inner_guest::build(&scratch, "virtiofs", &format!("{MOUNT}\n{ROUNDS}"));
     let script = format!(
         "arguments='loglevel=0 panic=-1 cryptomgr.notests'; mkdir -p /var/run
         {OURS}; echo and now QEMU; {QEMU}"
     );
-    let output = scratch.run_in_qemu(&contents, &script);
+    let output = inner_guest::run_in_qemu(&scratch, &[VIRTIOFSD], &["data"], &script);
     let (ours, theirs) = output.split_once("and now QEMU").expect(&output);
     for ((name, ours), theirs) in names.iter().zip(figures(ours)).zip(figures(theirs)) {
         ours.compare(&format!("{name}, native host"), "QEMU with virtiofsd", &theirs);
