@@ -1,5 +1,5 @@
 //! What an image costs before its guest runs, a whole freestanding test, and a whole Linux run on
-//! the emulated host beside the plain way of booting the same two kernels.
+//! the emulated host: cold beside the plain way of booting the same two kernels, and warm beside cold.
 
 pub mod common;
 
@@ -70,4 +70,16 @@ fn main() {
         "plain boot",
         &Figure::new("s", plain),
     );
+
+    for command in ["run", "record"] {
+        let start = |flags: &[&str]| {
+            let arguments = [&[command, "--host", "emulated"], flags, &["--", "true"]].concat();
+            wall_seconds(|| run(folder, GUESTSCOPE, &arguments))
+        };
+        start(&["--warm"]);
+        let (warm, cold): (Vec<_>, Vec<_>) =
+            (0..3).map(|_| (start(&["--warm"]), start(&[]))).unzip();
+        let name = format!("{command} --warm -- true on the emulated host");
+        Figure::new("s", warm).compare(&name, "cold", &Figure::new("s", cold));
+    }
 }

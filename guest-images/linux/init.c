@@ -192,6 +192,10 @@ __attribute__((force_align_arg_pointer)) _Noreturn void _start(void)
 	mount_system();
 	start_network();
 	load_modules();
+	if (order(WARM, 0)) {
+		start_warm();
+		read_orders();
+	}
 	if (order(HOST_ROOT, 0))
 		mount_host_root();
 	if (order(DISK, 0))

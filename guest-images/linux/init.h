@@ -4,7 +4,10 @@
 
 /* The VMM's mailbox device carries the program's streams, so the kernel needs no driver. */
 enum { MAILBOX_PORT = 0x0e80, MAILBOX_MAX = 65536 };
-enum operation { PUT_STDOUT = 1, PUT_STDERR, GET_STDIN, PROGRAM_ENDED, PUT_RESULTS, GET_REQUESTS };
+enum operation {
+	PUT_STDOUT = 1, PUT_STDERR, GET_STDIN, PROGRAM_ENDED, PUT_RESULTS, GET_REQUESTS,
+	READY, GET_DATE_AND_SEED, GET_FILES,
+};
 #define NO_INPUT_YET 0xffffffffu
 
 /* The buffer must be resident: the VMM walks the page tables and cannot take a fault. */
@@ -24,7 +27,7 @@ enum { STILL_RUNNING = -1, SETUP_FAILED = 125, CANNOT_RUN = 126, NOT_FOUND = 127
 enum order {
 	MODULE = 'm', PROGRAM = 'x', ARGUMENT = 'a', VARIABLE = 'e', FOLDER = 'c', RESULTS = 'r',
 	ON_CONSOLE = 't', DISK = 'd', KEEP = 'k', AS_INIT = 'i', SHARE = 's', HOST_ROOT = 'h',
-	FOLLOW_WINDOW = 'T', OFFER_RESULTS = 'R', WRITES_KEPT = 'W',
+	FOLLOW_WINDOW = 'T', OFFER_RESULTS = 'R', WRITES_KEPT = 'W', WARM = 'w',
 };
 
 /* init.c. `order` gives the next one of its kind after `previous`, or the first. */
@@ -47,5 +50,7 @@ void enter_foreground(long terminal);
 /* shares.c */
 void mount_host_root(void);
 void mount_shares(void);
+/* warm.c */
+void start_warm(void);
 /* files.c */
 void send_results(const char *folder);

@@ -16,13 +16,14 @@ enum {
 	SYS_signalfd4 = 289, SYS_pipe2 = 293, SYS_finit_module = 313,
 	SYS_getpid = 39, SYS_sendfile = 40, SYS_fsync = 74, SYS_rmdir = 84, SYS_unlink = 87,
 	SYS_readlink = 89, SYS_setpgid = 109, SYS_rt_sigtimedwait = 128,
+	SYS_chmod = 90, SYS_mknod = 133, SYS_clock_settime = 227, SYS_utimensat = 280,
 };
-enum { ENOENT = 2, EAGAIN = 11, EEXIST = 17, ENODEV = 19, EINVAL = 22 };
+enum { ENOENT = 2, EAGAIN = 11, EEXIST = 17, ENODEV = 19, EISDIR = 21, EINVAL = 22 };
 enum {
 	O_RDONLY = 0, O_WRONLY = 1, O_RDWR = 2, O_CREAT = 0100, O_NONBLOCK = 04000,
 	O_DIRECTORY = 0200000, O_CLOEXEC = 02000000,
 };
-enum { S_IFMT = 0170000, S_IFDIR = 0040000 };
+enum { S_IFMT = 0170000, S_IFCHR = 0020000, S_IFDIR = 0040000, S_IFLNK = 0120000 };
 enum { DT_DIR = 4, DT_REG = 8 };
 enum { SIGKILL = 9, SIGPIPE = 13, SIGCHLD = 17, SIG_SETMASK = 2, WNOHANG = 1 };
 enum { POLLIN = 1, POLLOUT = 4, F_SETFL = 4, PROT_READ = 1, MAP_PRIVATE = 2 };
@@ -31,6 +32,8 @@ enum { TIOCSCTTY = 0x540e, FIONREAD = 0x541b, SIOCSIFFLAGS = 0x8914 };
 enum { AF_INET = 2, SOCK_DGRAM = 2, IFF_UP = 1 };
 enum { O_NOCTTY = 0400, MNT_DETACH = 2, SIGTERM = 15, SIGTTOU = 22, SIG_BLOCK = 0 };
 enum { TCSBRK = 0x5409, TIOCSPGRP = 0x5410, TIOCSWINSZ = 0x5414 };
+enum { AT_FDCWD = -100, AT_SYMLINK_NOFOLLOW = 0x100, CLOCK_REALTIME = 0 };
+enum { URANDOM_DEVICE = 1 << 8 | 9, RNDADDENTROPY = 0x40085203, RNDRESEEDCRNG = 0x5207 };
 
 struct winsize { u16 rows, columns, pixels[2]; };
 struct timespec { long seconds, nanoseconds; };

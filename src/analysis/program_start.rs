@@ -9,6 +9,7 @@ use crate::trace::{Kind, Reader, Source};
 pub fn program_start_ns(mut reader: Reader) -> Option<u64> {
     reader.leave_out_registers();
     let mut analysis = Analysis::new(reader.header());
+    let warm = reader.header().warm;
     let mut our_init = None;
     // Damage is reported by the reading that follows this one.
     while let Ok(Some(event)) = reader.next_event() {
@@ -18,6 +19,10 @@ pub fn program_start_ns(mut reader: Reader) -> Option<u64> {
         // A ring recalls execs whose times are gone.
         if event.source == Source::Vmm {
             continue;
+        }
+        // Only our init starts warm, and its own exec is not in the trace.
+        if warm && process.ppid == Some(1) {
+            return Some(process.start_ns);
         }
         if our_init.is_none() {
             if exec.path == Some(INIT_PATH.into()) {

@@ -6,6 +6,7 @@ use crate::capture::CaptureError;
 use crate::guest::inspect::InspectError;
 use crate::guest::profile::ProfileError;
 use crate::image::ImageError;
+use crate::trace::GuestText;
 use crate::util::SpawnError;
 use crate::vmm::{MAX_CPUS, VmError, boot::BootError};
 use std::{fmt, io, path::PathBuf};
@@ -46,6 +47,14 @@ pub enum BackendError {
     AlreadyRecording,
     #[error("the guest has ended")]
     Ended,
+    #[error("the guest ended before its init was ready")]
+    EndedBeforeReady,
+    #[error("the guest crashed before its init was ready: {0}")]
+    CrashedBeforeReady(GuestText),
+    #[error("the guest's init was not ready after {0} s")]
+    NotReadyInTime(u64),
+    #[error("the start was interrupted")]
+    Interrupted,
     #[error("the guest has no vCPU {0}")]
     NoVcpu(usize),
     #[error("the answer is too large; save a dump with `inspect dump`, and inspect that")]

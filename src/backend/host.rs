@@ -3,7 +3,10 @@
 use super::emulated::{self, EmulatedHost};
 use super::error::KvmLimit;
 use super::kvm::KvmHost;
+use super::warm::{WarmGuest, WarmStart};
 use super::{BackendError, Launch, Machine};
+use crate::capture::OsConfig;
+use crate::image::{Blob, WarmImage};
 use crate::trace::HostKind;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -67,6 +70,39 @@ impl Hosts {
         match &mut self.emulated {
             Some(running) => running.start(launch),
             None => self.emulated.insert(EmulatedHost::boot(&launch)?).start(launch),
+        }
+    }
+
+    /// Restores the saved guest for `launch`, after booting and saving one if there is none.
+    pub fn restore(
+        &mut self,
+        host: HostKind,
+        launch: &Launch,
+        image: &WarmImage,
+        interrupted: fn() -> bool,
+    ) -> Result<WarmGuest, BackendError> {
+        let start = WarmStart::new(launch, image, interrupted);
+        if host == HostKind::Native {
+            return start.on_kvm(self.native()?);
+        }
+        self.emulated = None;
+        start.on_emulated_host()
+    }
+
+    /// Returns once the guest has gone on.
+    pub fn start_warm(
+        &mut self,
+        guest: WarmGuest,
+        mut launch: Launch,
+    ) -> Result<Machine, BackendError> {
+        // Only a kernel with an OS profile is read again.
+        if matches!(launch.settings.os, OsConfig::Linux(_)) {
+            launch.kernel = Blob::new([]);
+        }
+        launch.initrd = None;
+        match guest {
+            WarmGuest::Native(guest) => self.native()?.start_ready(guest, launch),
+            WarmGuest::Emulated(host) => self.emulated.insert(*host).start(launch),
         }
     }
 

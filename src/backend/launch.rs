@@ -53,6 +53,8 @@ pub struct Settings {
     pub capture: Option<CaptureConfig>,
     /// Whether the guest stands at its first instruction until a debugger lets it go.
     pub wait_for_debugger: bool,
+    /// The emulated host only boots the guest until its init is ready, which may take this long.
+    pub boot_for_warm_start: Option<Duration>,
 }
 
 #[derive(Debug, Clone)]
@@ -121,6 +123,7 @@ impl Launch {
             timeout: overrides.timeout.or(image.timeout),
             capture: None,
             wait_for_debugger: false,
+            boot_for_warm_start: None,
         };
         let modules = image.boot_modules.iter().map(|(bytes, _)| bytes.clone()).collect();
         let launch =

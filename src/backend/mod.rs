@@ -13,6 +13,7 @@ mod protocol;
 mod query;
 pub mod remote;
 mod replies;
+mod warm;
 mod wire;
 
 pub use error::BackendError;
@@ -22,4 +23,5 @@ pub use host::{HostChoice, Hosts};
 pub use launch::{Launch, Overrides, Settings, read_vmlinux};
 pub use protocol::{DebugStop, Message, Query, QueryReply, Reply, Request, Resume};
 pub use query::Record;
+pub use warm::WarmGuest;
 pub use wire::Frame;

@@ -3,9 +3,10 @@
 
 use super::{Message, Reply, Request, Settings};
 use crate::trace;
+use crate::vmm::devices::Seed;
 use serde::{Deserialize, Serialize};
 use std::io::{self, Read, Write};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 /// Above any batch of events, and any set of symbols.
 const MAX_BODY: usize = 64 << 20;
@@ -23,6 +24,13 @@ pub enum Frame {
     Message(Message),
     /// The machine is gone, and another can be launched.
     Idle,
+    /// For the guest of a warm start, and followed by `length` bytes of files. The next launch runs that guest.
+    HandOver {
+        seed: Seed,
+        length: u64,
+        limit: Duration,
+        now: SystemTime,
+    },
 }
 
 fn damaged(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> io::Error {

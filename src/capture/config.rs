@@ -64,6 +64,8 @@ pub struct CaptureConfig {
     pub pt: Option<PtConfig>,
     pub sampling: SamplingConfig,
     pub plans: VmlinuxPlans,
+    /// Whether the trace names the modules that are loaded when it begins.
+    pub lists_modules: bool,
 }
 
 impl CaptureConfig {

@@ -26,12 +26,14 @@ const MAX_LINKS: usize = 40;
 /// An entry's name follows its header.
 const HEADER_BYTES: usize = 110;
 
+#[derive(Clone)]
 struct Entry {
     mode: u32,
     data: Blob,
     device: (u32, u32),
 }
 
+#[derive(Clone)]
 pub struct Archive {
     entries: BTreeMap<String, Entry>,
     /// The host's files that went in, by their path in the guest.
@@ -189,6 +191,28 @@ impl Archive {
             format!("{:o} {path:?} {}\n", entry.mode, target.escape_ascii())
         };
         entries.map(line).collect()
+    }
+
+    /// What has to be unpacked over `earlier` to give this archive, with all folders.
+    /// None if something would have to be removed.
+    pub(super) fn added_to(&self, earlier: &Self) -> Option<Self> {
+        if !earlier.entries.keys().all(|path| self.entries.contains_key(path)) {
+            return None;
+        }
+        let is_there = |path: &String, entry: &Entry| {
+            let same = |old: &Entry| old.mode == entry.mode && *old.data == *entry.data;
+            earlier.entries.get(path).is_some_and(same)
+                && earlier.times.get(path) == self.times.get(path)
+        };
+        let mut added = self.clone();
+        added.entries.retain(|path, entry| entry.mode & KIND == FOLDER || !is_there(path, entry));
+        Some(added)
+    }
+
+    pub(super) fn folders(&self) -> Self {
+        let mut folders = self.clone();
+        folders.entries.retain(|_, entry| entry.mode & KIND == FOLDER);
+        folders
     }
 
     pub fn finish(self) -> Vec<u8> {

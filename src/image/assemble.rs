@@ -9,8 +9,8 @@ use super::inputs::{Inputs, Kernel};
 use super::linux::{self, Initramfs};
 use super::root_disk::{self, DiskBoot};
 use super::{
-    Archive, Blob, Image, ImageError, InitrdFile, Request, Share, blob, loader_cache, program,
-    share_options,
+    Archive, Blob, Image, ImageError, InitrdFile, NotWarm, Request, Share, WarmImage, blob,
+    loader_cache, program, share_options,
 };
 use crate::util::{path_text, say};
 
@@ -64,9 +64,14 @@ pub fn assemble(request: &Request, inputs: &mut Inputs) -> Result<Image, ImageEr
         || host_root
         || (!has_manifest && name.as_deref() == Some("linux"))
         || (brings_no_userland && (has_manifest || !image.disks.is_empty()));
+    let wants_warm = request.warm || manifest.warm;
     let (ours, archive) = if with_our_init {
-        (linux::CMDLINE, Some(initramfs(request, inputs, &kernel, &image)?))
+        let (booted, whole) = initramfs(request, inputs, &kernel, &image)?;
+        image.warm = wants_warm.then(|| warm_image(&kernel, &image, booted, &whole));
+        (linux::CMDLINE, Some(whole.finish()))
     } else {
+        let reason = if kernel.linux.is_some() { NotWarm::OwnInit } else { NotWarm::NotLinux };
+        image.warm = wants_warm.then_some(Err(reason));
         let on_disk = kernel.linux.is_some() && !image.disks.is_empty();
         let root = if on_disk && argument(&image.cmdline, "root").is_none() {
             "root=/dev/vda rw"
@@ -151,7 +156,26 @@ fn settings(request: &Request, inputs: &mut Inputs, kernel: &Kernel) -> Result<I
         memory: manifest.memory.map(|size| size.0),
         cpu_features: features.map(|feature| feature.trim().to_lowercase()).collect(),
         timeout: manifest.timeout.map(|time| time.0),
+        warm: None,
     })
+}
+
+/// `image` has no initrd yet but the user's own.
+fn warm_image(
+    kernel: &Kernel,
+    image: &Image,
+    booted: Archive,
+    whole: &Archive,
+) -> Result<WarmImage, NotWarm> {
+    if kernel.linux.is_none() {
+        return Err(NotWarm::NotLinux);
+    }
+    // The saved kernel would have read the disk as it was then.
+    if !image.disks.is_empty() {
+        return Err(NotWarm::Disk);
+    }
+    let warm = WarmImage::split(booted, whole)?;
+    Ok(WarmImage { initrd: append(image.initrd.clone(), warm.initrd.to_vec()), ..warm })
 }
 
 /// The kernel unpacks one archive after another, each starting on a four-byte boundary.
@@ -183,16 +207,18 @@ fn extra_files(request: &Request, inputs: &mut Inputs) -> Result<Option<Vec<u8>>
     Ok(Some(archive.finish()))
 }
 
+/// The archive that boots for a warm start, and the whole one.
 fn initramfs(
     request: &Request,
     inputs: &mut Inputs,
     kernel: &Kernel,
     image: &Image,
-) -> Result<Vec<u8>, ImageError> {
+) -> Result<(Archive, Archive), ImageError> {
     let manifest = inputs.manifest;
     let host_root = image.shares.iter().any(Share::is_host_root);
     let on_disk = !image.disks.is_empty() && !host_root;
     let mut initramfs = Initramfs::new(&inputs.busybox()?)?;
+    let mut booted = initramfs.clone();
     if host_root {
         initramfs.start_as_on_host(share_options::working_folder(request, manifest)?);
     }
@@ -214,6 +240,7 @@ fn initramfs(
             if linux.package.is_none() && request.kernel.is_none() && request.modules.is_empty() {
                 inputs.note_module(&name, &module);
             }
+            booted.load_module(&name, module.clone());
             initramfs.load_module(&name, module);
         }
     } else if !names.is_empty() {
@@ -253,7 +280,7 @@ fn initramfs(
     if is_whole_root && !(request.copies.is_empty() && request.program.is_empty()) {
         loader_cache::add_to(&mut initramfs.archive);
     }
-    Ok(initramfs.finish())
+    Ok((booted.finish_for_warm_start(), initramfs.finish()))
 }
 
 /// The modules for the image's disks and shares, which are loaded if the kernel has them.

@@ -18,7 +18,7 @@ pub struct Cache {
 
 /// A blob's modification time is set from its length. Any write moves it, so one `stat` shows
 /// whether the blob has to be hashed again.
-fn expected_mtime(length: u64) -> SystemTime {
+pub(super) fn expected_mtime(length: u64) -> SystemTime {
     SystemTime::UNIX_EPOCH + Duration::from_secs(1_000_000_000 + length % 500_000_000)
 }
 

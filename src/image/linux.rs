@@ -14,6 +14,7 @@ use crate::util::path_text;
 /// The kernel arguments that start our init.
 pub const CMDLINE: &str = "rdinit=/.guestscope/init quiet cryptomgr.notests";
 pub const INIT_PATH: &str = "/.guestscope/init";
+const ORDERS: &str = "/.guestscope/orders";
 const RESULTS: &str = "/results";
 const PATH: &str = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin";
 /// What the host's programs need in order to find the same files as they do there.
@@ -38,6 +39,7 @@ fn applets(busybox: &[u8]) -> Vec<&str> {
     memchr::memmem::find_iter(busybox, b"[\0[[\0").map(run).max_by_key(Vec::len).unwrap_or_default()
 }
 
+#[derive(Clone)]
 pub struct Initramfs {
     pub archive: Archive,
     variables: BTreeMap<String, OsString>,
@@ -212,13 +214,20 @@ impl Initramfs {
         }
     }
 
-    pub fn finish(mut self) -> Vec<u8> {
+    /// The archive of a guest that loads its modules, and then waits for the rest of its files.
+    pub fn finish_for_warm_start(mut self) -> Archive {
+        self.order(b'w', "");
+        self.archive.add_file(ORDERS, 0o644, self.orders);
+        self.archive
+    }
+
+    pub fn finish(mut self) -> Archive {
         for (name, value) in std::mem::take(&mut self.variables) {
             self.order(b'e', [name.as_bytes(), b"=", value.as_bytes()].concat());
         }
         self.order_path(b'c', &self.folder.clone());
         self.order(b'r', RESULTS);
-        self.archive.add_file("/.guestscope/orders", 0o644, self.orders);
-        self.archive.finish()
+        self.archive.add_file(ORDERS, 0o644, self.orders);
+        self.archive
     }
 }

@@ -36,8 +36,10 @@ mod results;
 mod root_disk;
 mod share;
 mod share_options;
+mod snapshots;
 mod spec;
 mod stock;
+mod warm;
 
 pub use archive::Archive;
 pub use blob::Blob;
@@ -52,5 +54,7 @@ pub use program::on_path;
 pub use resolve::{resolve, resolve_manifest};
 pub use results::ResultFiles;
 pub use share::Share;
+pub use snapshots::{Snapshot, SnapshotEntry, SnapshotWriter, verify_snapshots};
 pub use spec::{Image, Request};
 pub use stock::{Busybox, stock_kernel};
+pub use warm::{NotWarm, WarmImage};

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::disk::DiskSpec;
-use super::{Blob, InitrdFile, Share};
+use super::{Blob, InitrdFile, NotWarm, Share, WarmImage};
 
 /// The flags that name a guest. They override what its manifest says.
 /// Text that holds a path is as [`crate::util::path_text`] has it.
@@ -38,6 +38,7 @@ pub struct Request {
     /// Multiboot modules, each `FILE [ARGUMENTS]`.
     pub boot_modules: Vec<String>,
     pub program: Vec<OsString>,
+    pub warm: bool,
 }
 
 /// A guest that is ready to boot. The settings are the image's own, which flags override.
@@ -67,6 +68,8 @@ pub struct Image {
     pub memory: Option<u64>,
     pub cpu_features: Vec<String>,
     pub timeout: Option<Duration>,
+    /// None unless a warm start was asked for.
+    pub warm: Option<Result<WarmImage, NotWarm>>,
 }
 
 impl Image {

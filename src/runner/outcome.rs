@@ -10,6 +10,7 @@ pub struct Options {
     pub vmlinux: Option<PathBuf>,
     pub host: HostChoice,
     pub outer_kernel: Option<PathBuf>,
+    pub warm: bool,
     pub timeout: Option<Duration>,
     pub repeat: u32,
     pub jobs: usize,
@@ -58,4 +59,6 @@ pub struct Test {
     pub has_failed: AtomicBool,
     /// Once it cannot be run, it is not tried again.
     pub given_up: AtomicBool,
+    /// Whether the user has been told that it does not start warm.
+    pub said_cold: AtomicBool,
 }

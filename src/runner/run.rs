@@ -9,8 +9,8 @@ use crate::backend::{BackendError, ExitReason, Hosts, Launch, Overrides, Query, 
 use crate::capture::EventClass;
 use crate::image::{self, Image, Manifest};
 use crate::session::{Guest, Observer, RecordOptions, Session, SessionError, SessionOptions};
-use crate::trace::Event;
-use crate::util::ScratchFolder;
+use crate::trace::{Event, GuestText};
+use crate::util::{ScratchFolder, say};
 use crate::vmm::devices::Stream;
 
 /// For a manifest that has no `timeout`.
@@ -65,7 +65,11 @@ impl Worker<'_> {
         let options = self.options;
         let manifest = Manifest::load(&test.manifest)?;
         check::validate(&manifest)?;
-        let request = image::Request { kernel: options.kernel.clone(), ..Default::default() };
+        let request = image::Request {
+            kernel: options.kernel.clone(),
+            warm: options.warm,
+            ..Default::default()
+        };
         let image = image::resolve_manifest(&manifest, &request)?;
         let mut launch = launch(&image, options)?;
         let is_linux = launch.settings.is_linux;
@@ -87,6 +91,12 @@ impl Worker<'_> {
         let guest = Guest::new(image, launch, options.host);
         let mut session = Session::start(guest, recording, &mut self.hosts)?;
         self.emulated_because = session.emulated_because.take();
+        if let Some(reason) = &session.cold_because
+            && !test.said_cold.swap(true, Ordering::Relaxed)
+        {
+            let name = GuestText::from(&test.manifest.display().to_string());
+            say(format_args!("{name} starts cold, as {reason}"));
+        }
         session.end_input();
         let mut evidence = Evidence::new(&session.header);
         let reason = session.wait(&mut evidence)?;

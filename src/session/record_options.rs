@@ -122,6 +122,7 @@ impl RecordOptions {
             syscalls: self.syscalls(&events)?,
             events,
             sample_hz: 0,
+            lists_modules: false,
             probes: self.probes,
             filter: self.filter.clone(),
             plans: Default::default(),

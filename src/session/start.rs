@@ -2,16 +2,16 @@
 
 use super::trace_file::TraceFile;
 use super::wait::Session;
-use super::{Guest, NewGuest, SessionError, SessionOptions, header};
+use super::{Guest, NewGuest, SessionError, SessionOptions, User, header};
 use crate::backend::attach::{self, AttachedVm};
-use crate::backend::{BackendError, Hosts, Launch, Machine, Request, read_vmlinux};
+use crate::backend::{BackendError, Hosts, Launch, Machine, Request, WarmGuest, read_vmlinux};
 use crate::capture::{self, CaptureConfig};
 use crate::control::{self, GdbListener, Listener};
 use crate::guest::dump::DumpFile;
 use crate::image::{Blob, Image};
 use crate::probe::ProbePolicy;
 use crate::symbolize::Symbolizer;
-use crate::trace::Header;
+use crate::trace::{Header, HostKind};
 use crate::util::LogError;
 use std::marker::PhantomData;
 use std::path::Path;
@@ -36,6 +36,24 @@ fn plan_probes(
     Ok(())
 }
 
+/// The guest of a warm start, if one was asked for. An error completes "starting cold, as ...".
+fn restore(
+    image: &Image,
+    launch: &Launch,
+    host: HostKind,
+    hosts: &mut Hosts,
+    user: User,
+) -> std::result::Result<Option<WarmGuest>, String> {
+    match &image.warm {
+        None => Ok(None),
+        Some(Err(reason)) => Err(reason.to_string()),
+        Some(Ok(image)) => match hosts.restore(host, launch, image, user.interrupted) {
+            Ok(guest) => Ok(Some(guest)),
+            Err(error) => Err(format!("the warm start failed: {error}")),
+        },
+    }
+}
+
 /// What a session records with, made before the guest is touched.
 #[derive(Default)]
 struct Recording {
@@ -57,7 +75,8 @@ impl Recording {
             plan_probes(&mut config, path)?;
         }
         *header = header::of_recording(std::mem::take(header), &config);
-        header.joined_late = guest.is_none() || options.delay.is_some();
+        header.joined_late = guest.is_none() || options.delay.is_some() || header.warm;
+        config.lists_modules = header.warm;
         let create = |path| TraceFile::create(path, header, options.ring);
         Ok(Self {
             trace: options.output.as_deref().map(create).transpose()?,
@@ -97,19 +116,31 @@ impl<'hosts> Session<'hosts> {
             (options.user.tell)(&format!("using the emulated host, as {reason}"));
         }
         let mut header = header::of_guest(&image, &launch, host);
-        let listener = listen.map(|name| Listener::bind(&name, header.clone())).transpose()?;
         // The address is only tried now: gdb gives up on a stub that is silent while its host boots.
         gdb.as_deref().map(GdbListener::bind).transpose()?;
         let config = capture_config(&options, &header)?;
+        let warm = restore(&image, &launch, host, hosts, options.user);
+        let (warm, cold_because) = match warm {
+            Ok(guest) => (guest, None),
+            Err(reason) => (None, Some(reason)),
+        };
+        if let Some(reason) = &cold_because {
+            (options.user.tell)(&format!("starting cold, as {reason}"));
+        }
+        header.warm = warm.is_some();
+        let listener = listen.map(|name| Listener::bind(&name, header.clone())).transpose()?;
         let mut recording =
             Recording::prepare(config, &options, &mut header, Some((&image, &launch)))?;
 
         launch.settings.capture = recording.config.take_if(|_| options.delay.is_none());
         launch.settings.wait_for_debugger = gdb.is_some();
         let timeout = launch.settings.timeout;
-        let machine = hosts.start(host, launch)?;
+        let machine = match warm {
+            Some(guest) => hosts.start_warm(guest, launch)?,
+            None => hosts.start(host, launch)?,
+        };
         let session = Self::new(machine, header, options, recording);
-        Ok(Self { emulated_because, timeout, listener, gdb, ..session })
+        Ok(Self { emulated_because, cold_because, timeout, listener, gdb, ..session })
     }
 
     fn attach(choice: &str, vmlinux: Option<&Path>, mut options: SessionOptions) -> Result<Self> {
@@ -172,6 +203,7 @@ impl<'hosts> Session<'hosts> {
         Self {
             header,
             emulated_because: None,
+            cold_because: None,
             machine,
             options,
             symbolizer: recording.symbolizer,

@@ -29,6 +29,8 @@ pub struct Session<'hosts> {
     pub header: Header,
     /// Why `--host auto` chose the emulated host, if it did.
     pub emulated_because: Option<String>,
+    /// Why a guest that was to start warm did not.
+    pub cold_because: Option<String>,
     pub(super) machine: Machine,
     pub(super) options: SessionOptions,
     pub(super) symbolizer: Option<Symbolizer>,

@@ -34,6 +34,8 @@ pub struct Header {
     pub image_sha256: Option<String>,
     /// Whether the guest was already running when the recording began.
     pub joined_late: bool,
+    /// Whether the guest was restored from a snapshot, and did not boot.
+    pub warm: bool,
     /// The events that were asked for, as `-e` spells them.
     pub events: Vec<String>,
     /// Timer samples a second on each vCPU; 0 for none.

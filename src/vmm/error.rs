@@ -31,6 +31,12 @@ pub enum VmError {
     FeatureHidden(String),
     #[error("KVM refuses the initial value of MSR {0:#x}")]
     MsrRefused(u32),
+    #[error("the saved state is not that of this machine")]
+    BadState,
+    #[error("cannot map the saved RAM: {0}")]
+    MapSaved(io::Error),
+    #[error("the guest used its devices too much while it booted")]
+    TooManyAccesses,
     #[error("a guest can have {most} disks and shares in all, not {0}", most = super::layout::PCI_DEVICES)]
     TooManyDevices(usize),
     #[error("cannot start a device's confined thread (this needs CONFIG_SECCOMP_FILTER): {0}")]

@@ -6,7 +6,10 @@ use crate::target::PhysMemoryMut;
 use crate::x86::{MemoryError, PhysAddr, PhysMemory};
 use kvm_bindings::kvm_userspace_memory_region;
 use kvm_ioctls::VmFd;
+use std::fs::File;
+use std::io;
 use std::ops::Range;
+use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicU64, Ordering};
 use vm_memory::mmap::{FromRangesError, MmapRegion};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
@@ -65,6 +68,26 @@ impl Memory {
                 libc::madvise(region.as_ptr().cast(), region.len() as usize, libc::MADV_HUGEPAGE);
                 vm.set_user_memory_region(description).to("map the guest's RAM")?;
             }
+        }
+        Ok(())
+    }
+
+    /// Replaces the RAM's contents with the start of `file`. A page is copied when it is first written.
+    #[allow(unsafe_code)]
+    pub(super) fn map_copy_on_write(&self, file: &File) -> io::Result<()> {
+        let mut offset = 0;
+        for region in self.mapping.iter() {
+            let flags = libc::MAP_PRIVATE | libc::MAP_FIXED | libc::MAP_NORESERVE;
+            let (start, length) = (region.as_ptr().cast(), region.len() as usize);
+            // SAFETY: the range is a mapping of ours, which is only accessed through vm-memory's
+            // volatile operations, and it stays mapped with the same rights.
+            let mapped = unsafe {
+                libc::mmap(start, length, region.prot(), flags, file.as_raw_fd(), offset)
+            };
+            if mapped == libc::MAP_FAILED {
+                return Err(io::Error::last_os_error());
+            }
+            offset += length as libc::off_t;
         }
         Ok(())
     }

@@ -17,6 +17,7 @@ pub mod run_page;
 mod seccomp;
 pub mod share;
 pub mod signals;
+mod state;
 mod vcpu;
 mod vm;
 

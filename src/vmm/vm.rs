@@ -34,7 +34,7 @@ pub fn open_kvm() -> Result<Kvm, VmError> {
 
 /// What the vCPUs of one machine share.
 pub struct Vm {
-    fd: Arc<VmFd>,
+    pub(super) fd: Arc<VmFd>,
     pub memory: Arc<Memory>,
     pub bus: Arc<Bus>,
 }
@@ -54,13 +54,28 @@ impl Vm {
             .and_then(|()| boot::write(&vm.memory, PhysAddr(layout::MP_TABLE), &mp));
         let entry = boot::load(&vm.memory, source)?;
         written?;
-        vm.fd.create_irq_chip().to("create the interrupt controllers")?;
-        let pit = kvm_pit_config { flags: KVM_PIT_SPEAKER_DUMMY, ..Default::default() };
-        vm.fd.create_pit2(pit).to("create the timer")?;
-        vm.bus.connect_interrupts()?;
+        vm.create_chipset()?;
         let vcpus = vm.create_vcpus(kvm, config, &entry)?;
         firmware::set_virtual_wire(&vcpus[0])?;
         Ok((vm, vcpus))
+    }
+
+    /// The same machine, for a saved state to be put into.
+    pub(super) fn without_kernel(
+        kvm: &Kvm,
+        config: &VmConfig,
+    ) -> Result<(Self, Vec<Vcpu>), VmError> {
+        let vm = Self::empty(kvm, config)?;
+        vm.create_chipset()?;
+        let vcpus = vm.create_vcpus(kvm, config, &Entry::Long { rip: 0, rsi: 0 })?;
+        Ok((vm, vcpus))
+    }
+
+    fn create_chipset(&self) -> Result<(), VmError> {
+        self.fd.create_irq_chip().to("create the interrupt controllers")?;
+        let pit = kvm_pit_config { flags: KVM_PIT_SPEAKER_DUMMY, ..Default::default() };
+        self.fd.create_pit2(pit).to("create the timer")?;
+        self.bus.connect_interrupts()
     }
 
     /// KVM makes up for each tick of the PIT that the guest missed. Where exits are slow, a guest

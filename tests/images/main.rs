@@ -10,6 +10,7 @@ mod guests;
 mod interactive;
 mod shares;
 mod testing;
+mod warm;
 
 use std::path::Path;
 use std::process::{Command, Output, Stdio};

@@ -4,7 +4,11 @@
 
 use crate::backend::{BackendError, Control, Request};
 use crate::util::spawn;
-use std::time::Duration;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+use std::io::{self, Write};
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
 
 /// The longest that a processor is stuck.
 const PERIOD: Duration = Duration::from_millis(200);
@@ -18,4 +22,25 @@ pub fn start(control: Control) -> Result<(), BackendError> {
     };
     spawn("keepalive", work)?;
     Ok(())
+}
+
+/// Waits for the answer of a host that takes no requests yet. It is sent the zeros that may pad frames.
+pub fn until_readable(
+    port: &mut UnixStream,
+    timeout: Duration,
+    interrupted: fn() -> bool,
+) -> io::Result<()> {
+    let period = Timespec { tv_sec: 0, tv_nsec: PERIOD.subsec_nanos().into() };
+    let start = Instant::now();
+    while start.elapsed() < timeout {
+        if interrupted() {
+            return Err(io::ErrorKind::Interrupted.into());
+        }
+        match poll(&mut [PollFd::new(port, PollFlags::IN)], Some(&period)) {
+            Ok(0) | Err(Errno::INTR) => port.write_all(&[0])?,
+            Ok(_) => return Ok(()),
+            Err(error) => return Err(error.into()),
+        }
+    }
+    Err(io::ErrorKind::TimedOut.into())
 }

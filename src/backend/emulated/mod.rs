@@ -11,15 +11,17 @@ mod qmp;
 mod saved;
 mod shares;
 mod suspend;
+mod warm;
 
 pub use suspend::while_suspended;
+pub use warm::OuterMachine;
 
 use super::wire::Frame;
 use super::{BackendError, Launch, Machine, Reply, remote};
 use crate::image::{Cache, KernelPackage, release_of};
 use crate::util::spawn;
 use outer::OuterKernel;
-use qemu::Qemu;
+use qemu::{Qemu, Ram};
 use qmp::TIMEOUT;
 use std::io::{self, Write};
 use std::os::unix::net::UnixStream;
@@ -72,7 +74,8 @@ impl EmulatedHost {
         let agent = outer::agent_archive()?;
 
         let connect = |qemu| start_agent(qemu, &agent);
-        let qemu = saved::start_outer_machine(memory, kernel_file.as_deref(), connect)?;
+        let recipe = saved::OuterRecipe::find(memory, kernel_file.as_deref())?;
+        let qemu = saved::start_outer_machine(&recipe, Ram::Anonymous(memory), connect)?;
         Ok(Self { qemu, memory, kernel_file, idle: None })
     }
 
@@ -84,7 +87,8 @@ impl EmulatedHost {
             && outer::kernel_file(launch.settings.outer_kernel.as_deref()) == self.kernel_file
     }
 
-    pub fn start(&mut self, mut launch: Launch) -> Result<Machine, BackendError> {
+    /// Leads the guest's disks and shares through their ports, and works around this QEMU.
+    fn adapt(&mut self, launch: &mut Launch) -> Result<(), BackendError> {
         let settings = &mut launch.settings;
         self.qemu.drive.insert(&mut settings.vm.disks)?;
         self.qemu.shares.insert(&mut settings.vm)?;
@@ -94,6 +98,11 @@ impl EmulatedHost {
             settings.cmdline =
                 cmpxchg16b::cmdline(&settings.cmdline, release.as_deref(), qemu_major);
         }
+        Ok(())
+    }
+
+    pub fn start(&mut self, mut launch: Launch) -> Result<Machine, BackendError> {
+        self.adapt(&mut launch)?;
         let log = self.qemu.log.clone();
         match send_launch(&mut self.qemu.port, launch) {
             Ok(Frame::Reply(Reply::Failed(reason))) => return Err(BackendError::Reported(reason)),
@@ -125,14 +134,19 @@ fn start_agent(mut qemu: Qemu, archive: &[u8]) -> Result<Qemu, BackendError> {
 
 /// Sends a guest to the agent, and returns its answer.
 fn send_launch(port: &mut UnixStream, launch: Launch) -> io::Result<Frame> {
-    let Launch { settings, kernel, initrd, modules } = launch;
     port.set_read_timeout(Some(TIMEOUT))?;
+    write_launch(port, launch)?;
+    let answer = Frame::read(port)?;
+    port.set_read_timeout(None).map(|()| answer)
+}
+
+fn write_launch(port: &mut UnixStream, launch: Launch) -> io::Result<()> {
+    let Launch { settings, kernel, initrd, modules } = launch;
     let initrd_length = initrd.as_ref().map(|initrd| initrd.len() as u64);
     Frame::Launch(Box::new(settings), kernel.len() as u64, initrd_length, SystemTime::now())
         .write(port)?;
     for file in [&kernel].into_iter().chain(&initrd).chain(&modules) {
         port.write_all(file)?;
     }
-    let answer = Frame::read(port)?;
-    port.set_read_timeout(None).map(|()| answer)
+    Ok(())
 }

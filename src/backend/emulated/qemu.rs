@@ -60,12 +60,41 @@ impl Log {
     }
 }
 
+/// The size of the machine's RAM, and what holds it.
+#[derive(Clone, Copy)]
+pub enum Ram<'a> {
+    Anonymous(u64),
+    Shared(u64, &'a File),
+    CopyOnWrite(u64, &'a File),
+}
+
+impl Ram<'_> {
+    /// Gives QEMU this RAM. Returns the descriptor that it has to inherit.
+    fn add_to(self, command: &mut Command) -> Option<RawFd> {
+        let (size, file) = match self {
+            Self::Anonymous(size) => (size, None),
+            Self::Shared(size, file) => (size, Some((file.as_raw_fd(), "on"))),
+            Self::CopyOnWrite(size, file) => (size, Some((file.as_raw_fd(), "off"))),
+        };
+        command.args(["-m", &format!("{}M", size >> 20)]);
+        let (fd, share) = file?;
+        // With the name that QEMU gives to anonymous RAM, one saved state fits all three kinds.
+        let backend = format!(
+            "memory-backend-file,id=pc.ram,size={size},mem-path=/proc/self/fd/{fd},share={share}"
+        );
+        command.args(["-object", &backend, "-machine", "memory-backend=pc.ram"]);
+        Some(fd)
+    }
+}
+
 pub struct Qemu {
     pub port: UnixStream,
     pub log: Log,
     pub drive: Drive,
     pub shares: SharePort,
     pub qmp: Qmp,
+    /// For the state of a warm start. QEMU has it open too.
+    pub state: File,
     /// The thread that is QEMU's parent; dropping the sender has it kill QEMU.
     parent: Option<(mpsc::Sender<()>, JoinHandle<()>)>,
 }
@@ -90,7 +119,7 @@ impl Qemu {
     /// `files` stay open in QEMU, where `more` names them by number.
     pub fn spawn(
         program: &Path,
-        memory: u64,
+        ram: Ram<'_>,
         more: Vec<OsString>,
         files: &[&File],
     ) -> Result<Self, BackendError> {
@@ -101,11 +130,13 @@ impl Qemu {
         let (drive, their_disk) = Drive::start()?;
         let (shares, their_shares) = SharePort::new().map_err(&failed)?;
         let log = memory_file().map_err(&failed)?;
+        let state = memory_file().map_err(&failed)?;
         let mut command = Command::new(program);
         command.args(ARGUMENTS.split_whitespace()).args(more);
         command.args(["-qmp", "chardev:suspend"]);
-        command.args(["-m", &format!("{}M", memory >> 20)]);
         let mut inherited: Vec<_> = files.iter().map(|file| file.as_raw_fd()).collect();
+        inherited.push(state.as_raw_fd());
+        inherited.extend(ram.add_to(&mut command));
         let sockets = [
             ("port", their_port),
             ("monitor", their_monitor),
@@ -143,6 +174,7 @@ impl Qemu {
             drive,
             shares,
             qmp: Qmp::new(monitor),
+            state,
             parent: Some((stop, parent)),
         })
     }

@@ -33,6 +33,23 @@ impl Qmp {
         self.wait_for_migration()
     }
 
+    /// The same for a machine whose RAM is a shared file, which is left out.
+    pub fn save_without_ram(&mut self, file: &File) -> io::Result<()> {
+        self.leave_out_ram()?;
+        self.save(file)
+    }
+
+    /// Reads what [`Self::save_without_ram`] has written.
+    pub fn load_without_ram(&mut self, file: &File) -> io::Result<()> {
+        self.leave_out_ram()?;
+        self.load(file)
+    }
+
+    fn leave_out_ram(&mut self) -> io::Result<()> {
+        self.negotiate()?;
+        self.enable("x-ignore-shared")
+    }
+
     /// Reads the state in `file`, which QEMU must have inherited, into a stopped machine.
     pub fn load(&mut self, file: &File) -> io::Result<()> {
         let uri = self.prepare_migration(file)?;
@@ -63,12 +80,26 @@ impl Qmp {
         self.command("cont", json!({})).map(drop)
     }
 
+    /// QEMU takes this only once.
+    fn negotiate(&mut self) -> io::Result<()> {
+        if self.major_version.is_none() {
+            self.command("qmp_capabilities", json!({}))?;
+            self.enable("events")?;
+            self.major_version =
+                self.command("query-version", json!({}))?["qemu"]["major"].as_u64();
+        }
+        Ok(())
+    }
+
+    fn enable(&mut self, capability: &str) -> io::Result<()> {
+        let list = json!({ "capabilities": [{ "capability": capability, "state": true }] });
+        self.command("migrate-set-capabilities", list).map(drop)
+    }
+
     /// Returns the URI by which this QEMU takes `file`.
     fn prepare_migration(&mut self, file: &File) -> io::Result<String> {
-        self.command("qmp_capabilities", json!({}))?;
-        let events = json!({ "capabilities": [{ "capability": "events", "state": true }] });
-        self.command("migrate-set-capabilities", events)?;
-        self.major_version = self.command("query-version", json!({}))?["qemu"]["major"].as_u64();
+        self.negotiate()?;
+        self.migration_ended = false;
         // `file:` came with QEMU 8.2. Since 11.0, `fd:` takes only sockets and pipes.
         if self.major_version >= Some(9) {
             return Ok(format!("file:/proc/self/fd/{}", file.as_raw_fd()));

@@ -2,7 +2,7 @@
 //! the point where it waits for our binary, and later starts take that state up again.
 
 use super::outer::{self, OuterKernel};
-use super::qemu::{self, Qemu};
+use super::qemu::{self, Qemu, Ram};
 use crate::backend::BackendError;
 use crate::image::{Blob, Cache};
 use crate::util::{LogError, NewFile, say};
@@ -10,34 +10,56 @@ use std::fs::{self, File};
 use std::io::{self, Read, Seek, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 /// Each is about 100 MB.
 const MAX_STATES: usize = 6;
 
-/// Starts an outer machine with this much memory, and hands it to `connect` once it waits for our
+/// What an outer machine is made from.
+pub struct OuterRecipe {
+    pub program: PathBuf,
+    kernel: OuterKernel,
+    /// It changes whenever a saved state would no longer fit.
+    pub text: String,
+}
+
+impl OuterRecipe {
+    pub fn find(memory: u64, kernel_file: Option<&Path>) -> Result<Self, BackendError> {
+        let program = qemu::locate()?;
+        let kernel = OuterKernel::find(&Cache::open()?, kernel_file)?;
+        let version = program.metadata().map(|file| (file.len(), file.mtime())).ok();
+        let recipe = (
+            &program,
+            version,
+            qemu::ARGUMENTS,
+            memory,
+            &kernel.hashes,
+            outer::CMDLINE,
+            outer::INIT,
+        );
+        Ok(Self { text: format!("{recipe:?}"), program, kernel })
+    }
+}
+
+/// Starts an outer machine, and hands it to `connect` once it waits for our
 /// binary. A saved state with which that fails is replaced.
 pub fn start_outer_machine(
-    memory: u64,
-    kernel_file: Option<&Path>,
+    recipe: &OuterRecipe,
+    ram: Ram<'_>,
     connect: impl Fn(Qemu) -> Result<Qemu, BackendError>,
 ) -> Result<Qemu, BackendError> {
-    let program = qemu::locate()?;
+    let OuterRecipe { program, kernel, text } = recipe;
     let cache = Cache::open()?;
-    let kernel = OuterKernel::find(&cache, kernel_file)?;
-    let version = program.metadata().map(|file| (file.len(), file.mtime())).ok();
-    let recipe =
-        (&program, version, qemu::ARGUMENTS, memory, &kernel.hashes, outer::CMDLINE, outer::INIT);
-    let path = cache.dir().join("hosts").join(Blob::new(format!("{recipe:?}")).sha256());
+    let path = cache.dir().join("hosts").join(Blob::new(text.clone()).sha256());
     if let Some(state) = open_intact(&path) {
-        match resume(&program, memory, &state).and_then(&connect) {
+        match resume(program, ram, &state).and_then(&connect) {
             Err(BackendError::Emulator { what, .. }) => {
                 say(format_args!("the saved emulated host {what}; booting a new one"));
             }
             result => return result,
         }
     }
-    connect(boot(&program, memory, &cache, &kernel, &path)?)
+    connect(boot(program, ram, &cache, kernel, &path)?)
 }
 
 /// The file ends with the checksum of all before it, which QEMU never reads.
@@ -51,9 +73,9 @@ fn open_intact(path: &Path) -> Option<File> {
     Some(file)
 }
 
-fn resume(program: &Path, memory: u64, state: &File) -> Result<Qemu, BackendError> {
+fn resume(program: &Path, ram: Ram<'_>, state: &File) -> Result<Qemu, BackendError> {
     let arguments = vec!["-incoming".into(), "defer".into()];
-    let mut qemu = Qemu::spawn(program, memory, arguments, &[state])?;
+    let mut qemu = Qemu::spawn(program, ram, arguments, &[state])?;
     // Nothing may be written to the port before the machine behind it is back.
     let resumed = qemu.qmp.load(state).and_then(|()| qemu.qmp.resume());
     resumed.map_err(|error| qemu.log.port_error("did not resume", &error))?;
@@ -62,7 +84,7 @@ fn resume(program: &Path, memory: u64, state: &File) -> Result<Qemu, BackendErro
 
 fn boot(
     program: &Path,
-    memory: u64,
+    ram: Ram<'_>,
     cache: &Cache,
     kernel: &OuterKernel,
     path: &Path,
@@ -79,7 +101,7 @@ fn boot(
         "-append".into(),
         outer::CMDLINE.into(),
     ];
-    let mut qemu = Qemu::spawn(program, memory, arguments, &[&initramfs, &state])?;
+    let mut qemu = Qemu::spawn(program, ram, arguments, &[&initramfs, &state])?;
     let mut greeting = [0; outer::READY.len()];
     let greeted = qemu.port.read_exact(&mut greeting);
     greeted.map_err(|error| qemu.log.port_error("did not boot", &error))?;

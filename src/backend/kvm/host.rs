@@ -1,13 +1,15 @@
 //! This machine's KVM: what it can do, and starting a guest on it.
 
 use super::legacy_paging;
+use super::ready::{ReadyGuest, WaitLimit};
 use super::selftest::{self, Capabilities};
 use super::supervisor::Supervisor;
 use super::vcpu_threads::SupervisorMessage;
 use crate::backend::handle::MESSAGE_BACKLOG;
 use crate::backend::{BackendError, Control, Launch, Machine};
+use crate::image::{Snapshot, SnapshotWriter};
 use crate::util::{LogError, spawn};
-use crate::vmm::{Vm, VmConfig, VmError, open_kvm};
+use crate::vmm::{Vcpu, Vm, VmConfig, VmError, open_kvm};
 use kvm_ioctls::Kvm;
 use std::sync::mpsc;
 
@@ -46,16 +48,60 @@ impl KvmHost {
     }
 
     pub fn start(&self, launch: Launch) -> Result<Machine, BackendError> {
+        let (vm, vcpus) = self.create(&launch)?;
+        self.supervise(vm, vcpus, launch)
+    }
+
+    /// Boots a guest for a warm start.
+    pub fn boot(&self, launch: &Launch, limit: WaitLimit) -> Result<ReadyGuest, BackendError> {
+        let (vm, vcpus) = self.create(launch)?;
+        ReadyGuest::boot(vm, vcpus, limit)
+    }
+
+    pub fn boot_and_save(
+        &self,
+        launch: &Launch,
+        limit: WaitLimit,
+        writer: SnapshotWriter,
+    ) -> Result<(), BackendError> {
+        let (vm, vcpus) = self.create(launch)?;
+        vm.bus.journal.open();
+        let guest = ReadyGuest::boot(vm, vcpus, limit)?;
+        let state = guest.vm.save(&self.kvm, &guest.vcpus)?;
+        guest.write(writer, &state).map_err(BackendError::io("save the guest"))
+    }
+
+    pub fn restore(&self, config: &VmConfig, snapshot: &Snapshot) -> Result<ReadyGuest, VmError> {
+        let (vm, vcpus) = Vm::restore(&self.kvm, config, &snapshot.file, &snapshot.state)?;
+        self.set_up_timer(&vm)?;
+        Ok(ReadyGuest { vm, vcpus })
+    }
+
+    /// Lets `guest` go on, with the settings of `launch`.
+    pub fn start_ready(&self, guest: ReadyGuest, launch: Launch) -> Result<Machine, BackendError> {
+        self.supervise(guest.vm, guest.vcpus, launch)
+    }
+
+    fn create(&self, launch: &Launch) -> Result<(Vm, Vec<Vcpu>), VmError> {
         let (vm, vcpus) = Vm::new(&self.kvm, &launch.settings.vm, &launch.source())?;
         if !self.capabilities.xsetbv {
             for vcpu in &vcpus {
                 vcpu.enable_all_xsave_state()?;
             }
         }
-        let host = self.capabilities.mechanisms;
-        if host.patch_ns.is_some_and(|ns| ns > SLOW_EXIT_NS) {
+        self.set_up_timer(&vm)?;
+        Ok((vm, vcpus))
+    }
+
+    fn set_up_timer(&self, vm: &Vm) -> Result<(), VmError> {
+        if self.capabilities.mechanisms.patch_ns.is_some_and(|ns| ns > SLOW_EXIT_NS) {
             vm.drop_missed_ticks()?;
         }
+        Ok(())
+    }
+
+    fn supervise(&self, vm: Vm, vcpus: Vec<Vcpu>, launch: Launch) -> Result<Machine, BackendError> {
+        let host = self.capabilities.mechanisms;
         let (to_supervisor, inbox) = mpsc::channel();
         let (outbox, messages) = mpsc::sync_channel(MESSAGE_BACKLOG);
         let supervisor = Supervisor::new(vm, vcpus, launch, host, to_supervisor.clone(), outbox)?;

@@ -7,6 +7,7 @@ mod forwarder;
 mod host;
 mod legacy_paging;
 mod queries;
+mod ready;
 mod recording;
 mod selftest;
 pub mod sources;
@@ -16,3 +17,4 @@ mod vcpu_threads;
 
 pub use host::KvmHost;
 pub use queries::PausedGuest;
+pub use ready::{ReadyGuest, WaitLimit};

@@ -55,6 +55,9 @@ pub struct GuestArgs {
     /// Stop the guest after this long, such as 30s, with exit status 124
     #[arg(long, value_name = "T", value_parser = image::parse_time)]
     timeout: Option<Duration>,
+    /// Restore a cached Linux guest that has booted already, and run PROGRAM in it
+    #[arg(long)]
+    warm: bool,
     /// Write the guest's console to this file instead of standard output
     #[arg(long, value_name = "FILE")]
     console: Option<PathBuf>,
@@ -145,6 +148,7 @@ impl GuestArgs {
             writable_shares: self.writable_shares,
             modules: self.modules,
             boot_modules: self.boot_modules,
+            warm: self.warm,
         };
         let image = image::resolve(&request)?;
         warn_of_ignored_flags(&request, &image);

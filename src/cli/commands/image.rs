@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use anyhow::{Result, ensure};
 use clap::{Args, Subcommand};
 
-use crate::image::{Cache, Manifest, catalog};
+use crate::image::{Cache, Manifest, catalog, verify_snapshots};
 use crate::{trace::GuestText, view::units::or_dash};
 
 /// Build, list and verify reproducible guest images
@@ -99,7 +99,8 @@ impl Image {
             Action::List { json: false } => list(out, &catalog::list()?)?,
             Action::Verify { manifests } if manifests.is_empty() => {
                 let cache = Cache::open()?;
-                let (intact, damaged) = cache.verify()?;
+                let (blobs, snapshots) = (cache.verify()?, verify_snapshots(&cache)?);
+                let (intact, damaged) = (blobs.0 + snapshots.0, blobs.1 + snapshots.1);
                 writeln!(out, "{}: {intact} intact, {damaged} damaged", cache.dir().display())?;
                 ensure!(
                     damaged == 0,

@@ -32,6 +32,9 @@ pub struct Args {
     /// A vmlinux with DWARF, for a kernel without BTF
     #[arg(long, value_name = "FILE")]
     vmlinux: Option<PathBuf>,
+    /// Boot each kind of Linux guest once, and restore it for each test
+    #[arg(long)]
+    warm: bool,
     /// Also write the results as JUnit XML
     #[arg(long, value_name = "FILE")]
     junit: Option<PathBuf>,
@@ -75,6 +78,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         vmlinux,
         host,
         outer_kernel: args.outer_kernel,
+        warm: args.warm,
         timeout,
         repeat,
         jobs,

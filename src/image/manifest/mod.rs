@@ -44,6 +44,7 @@ pub struct Manifest {
     pub(super) disk_kernel: bool,
     pub(super) allow_backing: OneOrMore<PathBuf>,
     pub(super) host_root: bool,
+    pub(super) warm: bool,
     pub(super) share: Vec<ShareEntry>,
     pub(super) os_profile: Option<PathBuf>,
     pub(super) kernel: Option<Spanned<Kernel>>,

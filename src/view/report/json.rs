@@ -89,6 +89,7 @@ fn totals<'a>(report: &Report<'a>) -> Fields<'a> {
         "started_unix_ns" => header.started_unix_ns,
         "image" => header.image_name.as_ref(),
         "image_sha256" => header.image_sha256.as_ref(),
+        "warm" => header.warm,
         "facts" => Value::Object(facts.collect()),
         "host_facts" => Value::Object(host_facts.collect()),
     ]

@@ -130,8 +130,11 @@ pub(super) fn methods(analysis: &Analysis) -> Vec<&'static str> {
     };
     let watched = analysis.findings.booted_ns.is_some()
         && analysis.header.events.iter().any(|event| event == "cr");
-    basis.into_iter().chain(host).chain(watched.then_some(UNSEEN_WRITES_NOTE)).collect()
+    let warm = analysis.header.warm.then_some(WARM_NOTE);
+    basis.into_iter().chain(host).chain(warm).chain(watched.then_some(UNSEEN_WRITES_NOTE)).collect()
 }
+
+const WARM_NOTE: &str = "The guest started warm, so its boot is not in the trace.";
 
 const UNSEEN_WRITES_NOTE: &str = "WP, SMEP, SMAP and NXE are watched after boot. An inline write to them \
     is missed if it is undone before the next VM exit.";

@@ -3,6 +3,8 @@
 use super::cmos::Cmos;
 use super::fw_cfg::FwCfg;
 use super::gate::DeviceGate;
+use super::handover::Handover;
+use super::journal::{Access, Journal};
 use super::mailbox;
 use super::pci::{PciBus, PciDevice};
 use super::serial::Uart;
@@ -42,6 +44,8 @@ pub struct Bus {
     mailbox: bool,
     program_input: bool,
     pub streams: Streams,
+    pub handover: Handover,
+    pub journal: Journal,
 }
 
 /// In the order of their slots, which is the order in which Linux names disks.
@@ -82,6 +86,8 @@ impl Bus {
             mailbox: config.mailbox,
             program_input: config.program_input,
             streams: Streams::default(),
+            handover: Handover::default(),
+            journal: Journal::default(),
         })
     }
 
@@ -120,7 +126,21 @@ impl Bus {
         }
     }
 
+    /// Repeats the accesses of a journal.
+    pub fn replay(&self, accesses: &[Access]) {
+        for access in accesses {
+            match access {
+                Access::PortRead { port, length } => {
+                    self.port_read(*port, &mut vec![0; (*length).into()])
+                }
+                Access::PortWrite { port, data } => self.port_write(*port, data),
+                Access::MemoryWrite { address, data } => self.memory_write(*address, data),
+            };
+        }
+    }
+
     pub fn port_write(&self, port: u16, data: &[u8]) -> Exit {
+        self.journal.note(|| Access::PortWrite { port, data: data.into() });
         let byte = data.first().copied().unwrap_or(0);
         let mut exit = Exit::Device;
         match port {
@@ -145,6 +165,7 @@ impl Bus {
 
     /// A port with no device reads as all ones.
     pub fn port_read(&self, port: u16, data: &mut [u8]) -> Exit {
+        self.journal.note(|| Access::PortRead { port, length: data.len() as u16 });
         data.fill(0xff);
         match port {
             PORT_COM1..=COM1_LAST => {
@@ -182,6 +203,7 @@ impl Bus {
     }
 
     pub fn memory_write(&self, address: u64, data: &[u8]) -> Exit {
+        self.journal.note(|| Access::MemoryWrite { address, data: data.into() });
         let Some(pci) = self.pci.as_ref().map(lock) else { return Exit::Device };
         if let Some((offset, interrupts)) = pci.table_at(address) {
             lock(interrupts).write_table(offset, data);
@@ -193,7 +215,7 @@ impl Bus {
 
     pub fn mailbox_call(&self, cpu: &CpuState) -> (u32, Exit) {
         match self.mailbox {
-            true => mailbox::call(cpu, &self.memory, &self.streams),
+            true => mailbox::call(cpu, &self.memory, &self.streams, &self.handover),
             false => (u32::MAX, Exit::Device),
         }
     }

@@ -4,7 +4,9 @@ mod bus;
 mod cmos;
 mod fw_cfg;
 mod gate;
+mod handover;
 mod interrupts;
+mod journal;
 mod mailbox;
 mod pci;
 mod requests;
@@ -15,4 +17,6 @@ mod virtio;
 mod wiring;
 
 pub use bus::Bus;
+pub use handover::{Handover, Seed};
+pub use journal::Access;
 pub use streams::Stream;

@@ -74,6 +74,16 @@ impl Modules {
         }
     }
 
+    /// Names the loaded modules in the trace, if there are any.
+    pub fn list(&mut self, kernel: &Kernel, memory: &PatchedMemory, queue: &mut EventQueue) {
+        self.read(kernel, memory, queue);
+        let names: Vec<_> =
+            self.loaded.iter().map(|loaded| loaded.module.name.as_bytes()).collect();
+        if !names.is_empty() {
+            queue.fact("modules", names.join(&b' '));
+        }
+    }
+
     fn holding(&self, ip: u64) -> Option<&Loaded> {
         self.loaded.iter().find(|loaded| loaded.module.text.contains(&ip))
     }

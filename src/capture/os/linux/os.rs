@@ -305,6 +305,9 @@ impl GuestOs for LinuxOs {
             specs.extend(specs::in_kernel(&self.kernel, "do_init_module", Hook::ModuleLoad));
             specs.extend(self.modules.new_probes(&self.kernel, memory, queue));
         }
+        if config.lists_modules && self.booted {
+            self.modules.list(&self.kernel, memory, queue);
+        }
         self.warn_of_missing(config, &[&specs[..], &self.until_fixed[..]].concat(), queue);
         if unlimited {
             self.defer_cr3_probe(&mut specs);
