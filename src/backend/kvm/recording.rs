@@ -43,6 +43,9 @@ impl Recording {
         let first = &mut paused.slots[0].vcpu;
         if let Some(entry @ 1..) = first.read_msr(MSR_LSTAR)? {
             self.recorder.find_running_kernel(&first.state(), VirtAddr(entry))?;
+            if let Some(recorder) = Arc::get_mut(&mut self.recorder) {
+                recorder.restart_clock();
+            }
         }
         self.apply_changes(paused)?;
         let steps = SharedSteps::default();
