@@ -1,6 +1,6 @@
 //! Flags that have no effect, paths that are not UTF-8, and an initrd that is none.
 
-use crate::common::{host_has, stock_kernel};
+use crate::common::host_has;
 use crate::shell::{bash, with_inputs};
 
 #[test]
@@ -73,10 +73,7 @@ fn a_linux_guest_gets_names_that_are_not_utf_8() {
 
 #[test]
 fn a_panic_names_an_initrd_that_is_no_archive() {
-    let line = format!(
-        "gs run $T --kernel {} --initrd m.toml --cmdline 'quiet cryptomgr.notests'",
-        stock_kernel()
-    );
-    let ran = bash(&with_inputs(), &line).expect(123).saying("panicked");
+    let ran =
+        bash(&with_inputs(), "gs run $T --initrd m.toml -- true").expect(123).saying("panicked");
     ran.saying("the initrd m.toml is not a cpio archive");
 }
