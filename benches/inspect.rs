@@ -2,7 +2,7 @@
 
 pub mod common;
 
-use common::{Figure, cpu_seconds, wall_seconds};
+use common::{Figure, cpu_seconds, skip, wall_seconds};
 use guestscope::internals::inspecting::{Core, Inspector, Question, Scope, find_kernel};
 use std::io::{BufRead, BufReader};
 use std::path::Path;
@@ -35,8 +35,13 @@ fn stop(mut guest: Child) {
 }
 
 fn linux(folder: &Path) {
-    let script = "for i in $(seq 50); do sleep 900 & done; sleep 2; echo ready; wait";
-    let mut run = guestscope(folder, "run --memory 1G --listen guest --timeout 600s -- sh -c");
+    // With an argument, this program only opens a few sockets.
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs/holder.c");
+    let flags = ["-static", source, "-o", "holder"];
+    assert!(Command::new("cc").current_dir(folder).args(flags).status().unwrap().success());
+    let script = "/holder few & for i in $(seq 50); do sleep 900 & done; sleep 2; echo ready; wait";
+    let arguments = "run --memory 1G --copy holder:/holder --listen guest --timeout 600s -- sh -c";
+    let mut run = guestscope(folder, arguments);
     let mut guest = run.arg(script).spawn().unwrap();
     let first_line = BufReader::new(guest.stdout.as_mut().unwrap()).lines().next();
     assert_eq!(first_line.unwrap().unwrap(), "ready");
@@ -67,6 +72,42 @@ fn linux(folder: &Path) {
     Figure::repeat("ms", 21, || cpu_seconds(|| answer().unwrap()) * 1e3)
         .show(&format!("the work of ps, {processes} processes"));
     live.show("pause for ps, on the host that runs Linux here");
+    beside_drgn(folder);
+}
+
+/// Both tools print the same lists from the dump. scripts/check-drgn fetches drgn and its debug data.
+fn beside_drgn(folder: &Path) {
+    let default = concat!(env!("CARGO_MANIFEST_DIR"), "/target/check-drgn");
+    let debug = std::env::var("DEBUG_FOLDER").unwrap_or(default.into());
+    let banner =
+        guestscope(folder, "inspect read linux_banner --raw --core core").output().unwrap();
+    let release = String::from_utf8_lossy(&banner.stdout).split(' ').nth(2).unwrap().to_owned();
+    let vmlinux = format!("{debug}/usr/lib/debug/boot/vmlinux-{release}");
+    if !Path::new(&vmlinux).exists() {
+        return skip("ps, files and sockets beside drgn", "run scripts/check-drgn first");
+    }
+    for question in ["ps", "files", "sockets"] {
+        let mut ours = guestscope(folder, &format!("inspect {question} --core core"));
+        let mut theirs = Command::new("python3");
+        theirs.current_dir(folder).env("PYTHONPATH", format!("{debug}/python"));
+        theirs.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/benches/drgn_lists.py"));
+        theirs.args([question, "core", &vmlinux]);
+        let lines = |command: &mut Command| {
+            let output = command.output().unwrap();
+            assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+            output.stdout.lines().count()
+        };
+        // This first run also brings the files into the page cache. Only ours has a title line.
+        let rows = lines(&mut ours) - 1;
+        let their_rows = lines(&mut theirs);
+        // Only ours finds the sockets that no process has open.
+        assert!(rows == their_rows || question == "sockets" && (1..rows).contains(&their_rows));
+        let time = |runs, command: &mut Command| {
+            Figure::repeat("ms", runs, || wall_seconds(|| lines(command)) * 1e3)
+        };
+        let name = format!("inspect {question}, {rows} rows, new process");
+        time(21, &mut ours).compare(&name, "drgn", &time(5, &mut theirs));
+    }
 }
 
 /// The peak memory of a recording that runs for `time`, in MiB.

@@ -2,14 +2,14 @@
 
 use super::ExitReason;
 use crate::capture::CaptureConfig;
-use crate::guest::dump::DumpHeader;
+use crate::guest::dump::{DumpHeader, ProcessCore};
 use crate::guest::inspect::{Question, Scope};
 use crate::trace::Event;
 use crate::vmm::devices::Stream;
 use crate::x86::CpuState;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
-use std::time::Duration;
+use std::{ops::Range, time::Duration};
 
 /// Each request gets one [`Reply`], in order.
 #[derive(Debug, Serialize, Deserialize)]
@@ -64,6 +64,10 @@ pub enum Query {
     DumpHeader,
     /// The next pages that are in use, from this physical address on.
     Pages(u64),
+    /// The plan of the core of the process with this id.
+    ProcessCore(u32),
+    /// The bytes of these ranges of RAM.
+    Physical(Vec<Range<u64>>),
     Registers,
     /// Sets a vCPU's general registers, RIP and RFLAGS.
     SetRegisters(usize, Box<CpuState>),
@@ -121,6 +125,7 @@ pub enum QueryReply {
         paused: Duration,
     },
     DumpHeader(Box<DumpHeader>),
+    ProcessCore(Box<ProcessCore>),
     Pages {
         runs: Vec<(u64, ByteBuf)>,
         next: Option<u64>,

@@ -72,6 +72,22 @@ impl Control {
         file.finish(record.as_mut().map(|record| record as &mut dyn Read)).map_err(failed)
     }
 
+    /// Saves one process as an ELF core while the guest stands still, and says what the core lacks.
+    pub fn dump_process(&self, path: &Path, id: u32) -> Result<Vec<String>, BackendError> {
+        self.query(Query::Pause)?;
+        let _paused = PauseGuard(self);
+        let core = match self.query(Query::ProcessCore(id))? {
+            QueryReply::ProcessCore(core) => core,
+            other => return Err(BackendError::unexpected(other)),
+        };
+        let failed = |cause| BackendError::Dump { path: path.into(), cause };
+        core.write(path, failed, |ranges| match self.query(Query::Physical(ranges))? {
+            QueryReply::Bytes(bytes) => Ok(bytes.into_vec()),
+            other => Err(BackendError::unexpected(other)),
+        })?;
+        Ok(core.warnings)
+    }
+
     /// The flight record of the guest behind a control socket, if it is being recorded.
     pub fn remote_record(&self) -> Option<Record> {
         let mut parts = RecordParts { control: self.clone(), part: io::Cursor::default() };

@@ -5,7 +5,7 @@ use crate::guest::dump;
 use crate::guest::inspect::Answer;
 use crate::x86::{MemoryError, PhysMemory};
 use serde_bytes::ByteBuf;
-use std::time::Duration;
+use std::{ops::Range, time::Duration};
 
 /// How much RAM one reply covers.
 const PAGES_PER_REPLY: u64 = 16 << 20;
@@ -18,6 +18,10 @@ pub fn answer(answer: &Answer, paused: Duration) -> Result<QueryReply, BackendEr
         return Err(BackendError::AnswerTooLarge);
     }
     Ok(QueryReply::Answer { json: ByteBuf::from(json), paused })
+}
+
+pub fn physical(memory: &dyn PhysMemory, ranges: &[Range<u64>]) -> Result<QueryReply, MemoryError> {
+    Ok(QueryReply::Bytes(dump::read_batch(memory, ranges)?.into()))
 }
 
 /// The next pages that are in use, from this physical address on.

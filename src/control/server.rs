@@ -165,6 +165,7 @@ impl Client<'_> {
             Request::Query(Query::Pause) => self.pauses += 1,
             Request::Query(Query::Unpause) if self.pauses > 0 => self.pauses -= 1,
             Request::Query(Query::Ask(..) | Query::DumpHeader | Query::Pages(_)) => {}
+            Request::Query(Query::ProcessCore(_) | Query::Physical(_)) => {}
             Request::StartCapture(_) => {
                 let mut place = lock(subscriber);
                 if record.is_some() || place.is_some() {

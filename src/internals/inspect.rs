@@ -2,14 +2,15 @@
 
 use crate::backend::{Frame, kvm::PausedGuest};
 use crate::guest::dump::Core;
-use crate::guest::inspect::{Inspector, Question, Scope, find_kernel, text};
+use crate::guest::inspect::{Answer, Inspector, Question, Scope, find_kernel, text};
 use crate::target::Target;
 use crate::x86::{CpuState, PageTable, PagingMode, VirtAddr, bits};
 
 fn ask_everything(target: &dyn Target) {
     let kernel = find_kernel(target, None);
     let address = || "rip+8".to_owned();
-    let read = Question::Read { address: address(), length: 64, disassemble: true };
+    let read =
+        Question::Read { address: address(), length: 64, disassemble: true, skip_absent: false };
     use Question::*;
     let questions =
         [Registers, Processes, Modules, Log, Backtrace, Translate { address: address() }, read];
@@ -41,6 +42,31 @@ pub fn kallsyms(data: &[u8]) {
     let (cr0, cr4, efer) = (bits::CR0_PE | bits::CR0_PG, bits::CR4_PAE, bits::EFER_LMA);
     let cpu = CpuState { cr0, cr3: root, cr4, efer, ..CpuState::default() };
     ask_everything(&PausedGuest { memory: &ram, vcpus: vec![cpu] });
+}
+
+/// Takes `data` as the structures of a kernel's processes, files and sockets.
+pub fn processes(data: &[u8]) {
+    use Question::*;
+    let (ram, kernel) = crate::guest::linux::process::fuzz::machine(data);
+    let guest = PausedGuest { memory: &ram, vcpus: Vec::new() };
+    let inspector = Inspector::new(&guest, Ok(&kernel));
+    let read =
+        Read { address: "0x2ff0".into(), length: 0x7000, disassemble: false, skip_absent: true };
+    let of_all =
+        [ProcessTree, Environment, Files, Sockets, Credentials].map(|it| (it, Scope::Machine));
+    for (question, scope) in
+        of_all.into_iter().chain([Registers, Maps, read].map(|it| (it, Scope::Pid(7))))
+    {
+        if let Ok(mut answer) = inspector.answer(&question, scope) {
+            if let Answer::Bytes(read) = &mut answer {
+                read.bytes.0.truncate(64);
+            }
+            let mut output = answer.to_json(None).into_bytes();
+            text::write(&mut output, &answer).unwrap();
+            assert!(!output.contains(&0x1b), "an escape code got through");
+        }
+    }
+    inspector.process_core(7).ok();
 }
 
 pub fn core_file(data: &[u8]) {

@@ -95,7 +95,7 @@ impl Witness {
             init_task = vm.monitor(&format!("gva2gpa 0x{}", &symbol[..16]));
             init_task.starts_with("gpa")
         });
-        let maps = format!("grep -v vsyscall /proc/{pid}/maps | sed 's/ *$//' | md5sum");
+        let maps = format!("sed 's/ *$//' /proc/{pid}/maps | md5sum");
         Self {
             maps: vm.run(&maps).expect(0).stdout,
             log: vm.run("dmesg | head -n 20").expect(0).stdout,

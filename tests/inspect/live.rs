@@ -72,8 +72,10 @@ fn a_running_linux_agrees_with_its_proc_and_its_oops_is_saved() {
     let folder = tempfile::tempdir().unwrap();
     let folder = folder.path();
     compile_inspected(folder, "inspected");
-    let script = "/inspected & read go; hostname x; echo survived; read end";
-    let arguments = "run --gdb ./stub --module dummy --copy inspected:/inspected";
+    crate::processes::compile_holders(folder);
+    let script = "/holder; /inspected & read go; hostname x; echo survived; read end";
+    let arguments = "run --gdb ./stub --module dummy --copy inspected:/inspected \
+        --copy holder:/holder --copy holder32:/holder32";
     let (mut owner, guest) = Running::listening(folder, arguments, &["--", "sh", "-c", script]);
     wait_until("listening for gdb", || folder.join("stub").exists());
     let output =
@@ -84,7 +86,9 @@ fn a_running_linux_agrees_with_its_proc_and_its_oops_is_saved() {
     let pid = &guest.process("inspected")["pid"];
     guest.check_against_proc(pid);
     guest.check_what_can_be_probed();
-    let asleep = guest.attempt(&format!("read rsp --pid {}", guest.process("contained")["pid"]));
+    let witness = crate::processes::check(&guest, false);
+    crate::process_memory::check(&guest, &witness);
+    let asleep = guest.attempt(&format!("read cr2 --pid {}", guest.process("contained")["pid"]));
     assert_eq!(asleep.status.code(), Some(1));
     assert!(stderr(&asleep).contains("is not running"), "{}", stderr(&asleep));
     // The root alone shows the program's code.
@@ -148,6 +152,9 @@ fn a_running_linux_agrees_with_its_proc_and_its_oops_is_saved() {
     }
     let dump = Target { folder: folder.into(), flags: ["--core", "oops.core"] };
     assert_eq!(dump.process("sleeper"), guest.process("sleeper"));
+    crate::processes::check(&dump, false);
+    crate::process_memory::check(&dump, &witness);
+    crate::process_memory::check_refusals(&dump, &witness);
     assert!(dump.text("dmesg").contains("invalid opcode"));
     assert!(
         succeed(Command::new("readelf").arg("-n").arg(folder.join("oops.core")))

@@ -121,9 +121,7 @@ impl Target {
 
     fn check_mappings(&self, pid: &Value) {
         let theirs = self.buffer(pid, "proc_maps", "1M");
-        // The vsyscall page belongs to no process; /proc adds it to each.
-        let theirs = theirs.lines().filter(|line| !line.ends_with("[vsyscall]"));
-        let theirs: Vec<_> = theirs.map(str::trim_end).collect();
+        let theirs: Vec<_> = theirs.lines().map(str::trim_end).collect();
         let ours = self.text(&format!("maps --pid {pid}"));
         assert!(theirs.len() > 5000);
         for (ours, theirs) in ours.lines().zip(&theirs) {

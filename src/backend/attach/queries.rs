@@ -69,6 +69,17 @@ impl<'a> QueryHandler<'a> {
                 self.dump()?;
                 return Ok(replies::pages(&*vm.memory, from).map_err(InspectError::from)?);
             }
+            Query::ProcessCore(id) => {
+                let linux = self.linux()?;
+                let guest = PausedGuest { memory: &memory, vcpus: self.dump()?.registers.clone() };
+                let core = Inspector::new(&guest, linux.as_deref()).process_core(id)?;
+                self.dump()?;
+                return Ok(QueryReply::ProcessCore(Box::new(core)));
+            }
+            Query::Physical(ranges) => {
+                self.dump()?;
+                return Ok(replies::physical(&*vm.memory, &ranges).map_err(InspectError::from)?);
+            }
             Query::Poll => {}
             _ => return Err(BackendError::Unsupported),
         }

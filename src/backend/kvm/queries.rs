@@ -6,7 +6,7 @@ use crate::backend::{BackendError, Query, QueryReply, replies};
 use crate::capture::OsConfig;
 use crate::guest::dump::DumpHeader;
 use crate::guest::inspect::{self, InspectError, Inspector, Scope};
-use crate::guest::linux::{FindError, Kernel};
+use crate::guest::linux::{FindError, Kernel, resident};
 use crate::image::Blob;
 use crate::probe::Mechanisms;
 use crate::target::{PatchedMemory, Target};
@@ -89,6 +89,13 @@ impl QueryHandler {
             Query::Pages(from) => {
                 return Ok(replies::pages(&*self.memory, from).map_err(InspectError::from)?);
             }
+            Query::ProcessCore(id) => {
+                let core = self.inspect(threads, |inspector| inspector.process_core(id))?;
+                return Ok(QueryReply::ProcessCore(Box::new(core)));
+            }
+            Query::Physical(ranges) => {
+                return Ok(replies::physical(&*self.memory, &ranges).map_err(InspectError::from)?);
+            }
             Query::Registers => {
                 return Ok(QueryReply::Registers(registers(&mut threads.pause())));
             }
@@ -101,7 +108,7 @@ impl QueryHandler {
                 let mut bytes = vec![0; length.into()];
                 let done = self.inspect(threads, |inspector| {
                     let tables = inspector.tables(scope, address >> 63 == 1)?;
-                    Ok(tables.read_some(inspector.target, VirtAddr(address), &mut bytes))
+                    Ok(resident::read_some(tables, inspector.target, VirtAddr(address), &mut bytes))
                 })?;
                 bytes.truncate(done);
                 return Ok(QueryReply::Bytes(ByteBuf::from(bytes)));

@@ -2,7 +2,7 @@
 
 use crate::backend::attach::{self, AttachedVm};
 use crate::backend::{Control, Record, read_vmlinux};
-use crate::cli::messages::{say, say_longest_pause, usage_error};
+use crate::cli::messages::{say, say_longest_pause, usage_error, warn_all_ignored};
 use crate::control;
 use crate::guest::dump::{self, Core, DumpFile, DumpHeader};
 use crate::guest::inspect::{self, Answer, Inspector, Question, Scope, parse_number, text};
@@ -60,12 +60,28 @@ pub struct Args {
 
 #[derive(clap::Subcommand)]
 enum Command {
-    /// Each vCPU's registers, with the control registers explained bit by bit
+    /// Each vCPU's registers, explained bit by bit; with --pid, also those of sleeping threads
     #[command(after_help = "Example:\n  guestscope inspect regs --vm web")]
     Regs,
     /// The processes, and any that are hidden from the kernel's task list
     #[command(after_help = "Example:\n  guestscope inspect ps --core crash.core --json")]
-    Ps,
+    Ps {
+        /// Put each process under its parent; with --pid, show that process and its descendants
+        #[arg(long)]
+        tree: bool,
+    },
+    /// The environment with which each process, or --pid, started
+    #[command(after_help = "Example:\n  guestscope inspect env --pid 71 --vm web")]
+    Env,
+    /// The open files of each process, or of --pid
+    #[command(after_help = "Example:\n  guestscope inspect files --pid 71 --core crash.core")]
+    Files,
+    /// The TCP, UDP and Unix sockets with their owners, or the sockets of --pid
+    #[command(after_help = "Example:\n  guestscope inspect sockets --attach db")]
+    Sockets,
+    /// The ids, capabilities and namespaces of each process, or of --pid
+    #[command(after_help = "Example:\n  guestscope inspect creds --pid 71 --vm web")]
+    Creds,
     /// The loaded kernel modules
     #[command(after_help = "Example:\n  guestscope inspect modules --vm web")]
     Modules,
@@ -102,6 +118,9 @@ enum Command {
         /// Disassemble the bytes
         #[arg(short, long)]
         disassemble: bool,
+        /// Go on past pages that are absent, and mark them; --raw writes zeros for them
+        #[arg(long)]
+        skip_absent: bool,
     },
     /// The functions of the kernel and its modules that `record -e probe:` can probe
     #[command(after_help = "Example:\n  guestscope inspect symbols 'vfs_*' --vm web")]
@@ -110,7 +129,7 @@ enum Command {
         #[arg(default_value = "*")]
         pattern: String,
     },
-    /// Save memory, registers and any --ring trace as an ELF core
+    /// Save memory, registers and any --ring trace as an ELF core; with --pid, that process, for gdb
     #[command(after_help = "Example:\n  guestscope inspect dump web.core --vm web")]
     Dump { file: PathBuf },
 }
@@ -133,19 +152,37 @@ impl Args {
         chosen.or(self.vcpu.map(Scope::Vcpu)).unwrap_or_default()
     }
 
+    fn warn_of_ignored_flags(&self) {
+        let is_dump = matches!(self.command, Command::Dump { .. });
+        let is_about_the_kernel =
+            matches!(self.command, Command::Modules | Command::Dmesg | Command::Symbols { .. });
+        let flags = [
+            ("--pid", self.pid.is_some() && is_about_the_kernel),
+            ("--cr3", self.cr3.is_some() && (is_about_the_kernel || is_dump)),
+            ("--vcpu", self.vcpu.is_some() && (is_about_the_kernel || is_dump)),
+            ("--json", self.json && is_dump),
+        ];
+        warn_all_ignored(&flags, "by this question");
+    }
+
     /// The question, or else the file to dump to.
     fn question(&self) -> Result<Question, &Path> {
         Ok(match &self.command {
             Command::Regs => Question::Registers,
-            Command::Ps => Question::Processes,
+            Command::Ps { tree: false } => Question::Processes,
+            Command::Ps { tree: true } => Question::ProcessTree,
+            Command::Env => Question::Environment,
+            Command::Files => Question::Files,
+            Command::Sockets => Question::Sockets,
+            Command::Creds => Question::Credentials,
             Command::Modules => Question::Modules,
             Command::Dmesg => Question::Log,
             Command::Bt => Question::Backtrace,
             Command::Maps { pages: false } => Question::Maps,
             Command::Maps { pages: true } => Question::PageRanges,
             Command::Translate { address } => Question::Translate { address: address.clone() },
-            &Command::Read { ref address, length, disassemble, .. } => {
-                Question::Read { address: address.clone(), length, disassemble }
+            &Command::Read { ref address, length, disassemble, skip_absent, .. } => {
+                Question::Read { address: address.clone(), length, disassemble, skip_absent }
             }
             Command::Symbols { pattern } => Question::Functions { pattern: pattern.clone() },
             Command::Dump { file } => return Err(file),
@@ -163,6 +200,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     if let Command::Dump { file, .. } = &args.command {
         crate::cli::outputs::claim("dump", file, crate::util::FileKind::Dump)?;
     }
+    args.warn_of_ignored_flags();
     let answer = match (&args.core, &args.vm, &args.attach) {
         (Some(path), ..) => ask_core(&args, path)?.map(|answer| (answer, None)),
         (_, Some(name), _) => {
@@ -186,6 +224,10 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let incomplete = match &answer {
         Answer::Bytes(read) => read.failure.is_some(),
         Answer::Translation(walk) => walk.failure.is_some(),
+        Answer::Environments(list) => !list.warnings.is_empty(),
+        Answer::Files(list) => !list.warnings.is_empty(),
+        Answer::Sockets(list) => !list.warnings.is_empty(),
+        Answer::Credentials(list) => !list.warnings.is_empty(),
         _ => false,
     };
     Ok(if incomplete { ExitCode::FAILURE } else { ExitCode::SUCCESS })
@@ -205,7 +247,10 @@ fn ask_guest(
             Some((answer, Some(paused)))
         }
         Err(path) => {
-            guest.dump(path, record)?;
+            match args.pid {
+                Some(id) => guest.dump_process(path, id)?.into_iter().for_each(say),
+                None => guest.dump(path, record)?,
+            }
             None
         }
     })
@@ -246,6 +291,10 @@ fn ask_core(args: &Args, path: &Path) -> Result<Option<Answer>> {
     }
     let question = match args.question() {
         Ok(question) => question,
+        Err(output) if let Some(id) = args.pid => {
+            write_process_core(&Inspector::new(&core, kernel.as_ref()), id, output)?;
+            return Ok(None);
+        }
         Err(copy) => {
             let mut header = DumpHeader::of(&core, kernel.as_ref().ok());
             header.has_efer = core.has_efer();
@@ -257,6 +306,16 @@ fn ask_core(args: &Args, path: &Path) -> Result<Option<Answer>> {
     let inspector = Inspector::new(&core, kernel.as_ref());
     let inspector = Inspector { elf: elf.as_deref(), has_efer: core.has_efer(), ..inspector };
     Ok(Some(crate::capture::inspect(&inspector, &question, args.scope())?))
+}
+
+fn write_process_core(inspector: &Inspector, id: u32, output: &Path) -> Result<()> {
+    let name = output.display();
+    let core = inspector.process_core(id)?;
+    let fetch = |ranges: Vec<_>| Ok(dump::read_batch(inspector.target, &ranges)?);
+    core.write(output, anyhow::Error::from, fetch)
+        .with_context(|| format!("cannot write {name}"))?;
+    core.warnings.into_iter().for_each(say);
+    Ok(())
 }
 
 /// The copy is sparse and has VMCOREINFO, whatever the original lacks.

@@ -3,12 +3,16 @@
 
 mod cpu_notes;
 mod header;
+mod process;
+mod process_notes;
 mod read;
 #[cfg(test)]
 mod tests;
 mod write;
 
 pub use header::{DumpHeader, each_used_run};
+pub use process::{ProcessCore, read_batch};
+pub use process_notes::ProcessNotes;
 pub use read::{Core, CoreError};
 pub use write::DumpFile;
 

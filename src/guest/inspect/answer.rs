@@ -1,5 +1,6 @@
 //! The answers of `inspect`. Each serialises to what its `--json` prints, and reads back from it.
 
+use super::process::{Credentials, Environment, OpenFiles, PerProcess, SavedThread, Sockets};
 use crate::x86::GuestText;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error as _};
 use std::{collections::BTreeMap, fmt};
@@ -7,8 +8,12 @@ use std::{collections::BTreeMap, fmt};
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Answer {
-    Registers { vcpus: Vec<Vcpu> },
+    Registers { vcpus: Vec<Vcpu>, threads: Vec<SavedThread> },
     Processes(Processes),
+    Environments(PerProcess<Environment>),
+    Files(PerProcess<OpenFiles>),
+    Sockets(Sockets),
+    Credentials(PerProcess<Credentials>),
     Modules { modules: Vec<LoadedModule> },
     Log { messages: Vec<Message> },
     Backtraces { threads: Vec<Backtrace> },
@@ -138,6 +143,8 @@ pub struct Processes {
     /// Address spaces in use that belong to no process that was found.
     pub unowned_cr3: Vec<Hex>,
     pub warnings: Vec<String>,
+    /// When the guest booted, by its own clock.
+    pub boot_unix_ns: Option<i64>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -157,6 +164,16 @@ pub struct Process {
     pub hidden: bool,
     /// Where a hidden process was found.
     pub found_in: Option<String>,
+    pub argv: Option<Vec<Text>>,
+    pub exe: Option<Text>,
+    pub uid: Option<u32>,
+    pub euid: Option<u32>,
+    /// Since the boot.
+    pub start_ns: Option<u64>,
+    pub rss_bytes: Option<u64>,
+    /// How many of its ancestors a tree shows above it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub depth: Option<u32>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -280,6 +297,30 @@ pub struct Bytes {
     /// Why there are fewer bytes than were asked for.
     pub failure: Option<String>,
     pub instructions: Option<Vec<Instruction>>,
+    /// The ranges that were skipped, which `bytes` has as zeros.
+    pub absent: Vec<AbsentRange>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct AbsentRange {
+    pub start: Hex,
+    pub size: u64,
+    pub reason: String,
+}
+
+impl Bytes {
+    /// Each run of bytes that were read, with its address and the absent range that follows it.
+    pub fn runs(&self) -> Vec<(u64, &[u8], Option<&AbsentRange>)> {
+        let (mut runs, mut done) = (Vec::new(), 0);
+        for gap in self.absent.iter().map(Some).chain([None]) {
+            let end = gap.map(|gap| gap.start.0.wrapping_sub(self.address.0) as usize);
+            let bytes =
+                self.bytes.0.get(done..end.unwrap_or(self.bytes.0.len())).unwrap_or_default();
+            runs.push((self.address.0.wrapping_add(done as u64), bytes, gap));
+            done += bytes.len() + gap.map_or(0, |gap| gap.size as usize);
+        }
+        runs
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,12 +1,14 @@
 //! Questions about an address space: its mappings, its page tables, and the bytes at an address.
 
 use super::names::Names;
+use super::process::Pages;
 use super::registers::paging_name;
 use super::{
-    Answer, Bytes, Hex, HexBytes, InspectError, Inspector, Instruction, Level, MAX_READ,
-    MappedRange, PageRange, PageRanges, Scope, Translation,
+    AbsentRange, Answer, Bytes, Hex, HexBytes, InspectError, Inspector, Instruction, Level,
+    MAX_READ, MappedRange, PageRange, PageRanges, Scope, Translation,
 };
 use crate::guest::linux::TaskInfo;
+use crate::guest::linux::resident::{self, Residence};
 use crate::x86::pages::Access;
 use crate::x86::{MemoryError, PAGE_SIZE, PageTable, PagingMode, PhysAddr, Reg, VirtAddr};
 use iced_x86::{Decoder, DecoderError, DecoderOptions, Formatter};
@@ -79,15 +81,24 @@ impl Inspector<'_> {
         Ok((Names::new(self, mm), bits))
     }
 
+    /// `reg` of the vCPU that `scope` means, or as a thread that is not running has saved it.
+    fn register(&self, scope: Scope, reg: Reg) -> Result<Option<u64>, InspectError> {
+        match self.registers_of(scope) {
+            Err(InspectError::NotRunning(id)) => self.saved_register(id, reg).map(Some),
+            cpu => Ok(cpu?.get(reg)),
+        }
+    }
+
     /// Evaluates a number, a register or a symbol, with an optional `+OFFSET` or `-OFFSET`.
     fn evaluate(&self, text: &str, scope: Scope, names: &mut Names) -> Result<u64, InspectError> {
         let mut refusal = None;
         let mut term = |term: &str| {
             let name = term.trim_start_matches(['$', '%']);
             let register = Reg::ALL.iter().find(|reg| reg.name().eq_ignore_ascii_case(name));
-            let cpu = register
-                .and_then(|_| self.registers_of(scope).map_err(|why| refusal = Some(why)).ok());
-            parse_number(term).or_else(|| cpu?.get(*register?)).or_else(|| names.address(term))
+            let value = register.and_then(|&reg| {
+                self.register(scope, reg).map_err(|why| refusal = Some(why)).ok()?
+            });
+            parse_number(term).or(value).or_else(|| names.address(term))
         };
         // An oops prints `symbol+offset/size`.
         let expression = text.split('/').next().unwrap_or(text).trim();
@@ -104,8 +115,10 @@ impl Inspector<'_> {
     }
 
     pub(super) fn mappings(&self, pid: u32) -> Result<Answer, InspectError> {
-        let mm = self.with_space(pid)?.mm.ok_or(InspectError::NoAddressSpace(pid))?;
-        let mappings = self.kernel("listing mappings")?.mappings(self.target, mm)?;
+        let (kernel, task) = (self.kernel("listing mappings")?, self.with_space(pid)?);
+        let mm = task.mm.ok_or(InspectError::NoAddressSpace(pid))?;
+        let mut mappings = kernel.mappings(self.target, mm)?;
+        mappings.extend(kernel.vsyscall_mapping(self.target).filter(|_| task.bits == Some(64)));
         let mappings = mappings.iter().map(|mapping| MappedRange {
             start: Hex(mapping.range.start),
             end: Hex(mapping.range.end),
@@ -166,7 +179,21 @@ impl Inspector<'_> {
                 flags: set.map(|(_, name)| (*name).to_owned()).collect(),
             });
         });
+        let residence =
+            self.linux.ok().and_then(|_| resident::locate(tables, self.target, address).ok());
+        let (mut outcome, mut read) = (outcome, true);
+        if let (Err(_), Some(Residence::At(place)), Some(last)) =
+            (outcome, residence, levels.last_mut())
+        {
+            last.flags.push("PROTNONE".into());
+            outcome = Ok(place);
+            read = false;
+            access = Access { write: false, execute: false, user: true };
+        }
         let failure = outcome.err().map(|error| match (error, levels.last()) {
+            (MemoryError::NotMapped(_), Some(last)) if residence == Some(Residence::Swapped) => {
+                format!("the {} entry is not present: the page is swapped out", last.level)
+            }
             (MemoryError::NotMapped(_), Some(last)) => {
                 format!("the {} entry is not present", last.level)
             }
@@ -174,7 +201,8 @@ impl Inspector<'_> {
             (error, _) => error.to_string(),
         });
         let letter = |allowed, letter| if allowed { letter } else { '-' };
-        let permissions = ['r', letter(access.write, 'w'), letter(access.execute, 'x')];
+        let permissions =
+            [letter(read, 'r'), letter(access.write, 'w'), letter(access.execute, 'x')];
         let mapped = outcome.is_ok() && tables.mode != PagingMode::Off;
         Ok(Translation {
             address: Hex(address.0),
@@ -194,6 +222,7 @@ impl Inspector<'_> {
         text: &str,
         length: u64,
         disassemble: bool,
+        skip_absent: bool,
         scope: Scope,
     ) -> Result<Bytes, InspectError> {
         if length > MAX_READ {
@@ -203,29 +232,76 @@ impl Inspector<'_> {
         let address = VirtAddr(self.evaluate(text, scope, &mut names)?);
         let kernel_half = address.0 >> 63 == 1;
         let tables = self.tables(scope, kernel_half)?;
-        let mut bytes = vec![0; length as usize];
-        let done = tables.read_some(self.target, address, &mut bytes);
-        let rest = &mut bytes[done..];
-        let failure = tables.read(self.target, address + done as u64, rest).err();
-        if let (0, Some(error)) = (done, failure) {
-            return Err(error.into());
+        let mm = match scope {
+            Scope::Pid(pid) if self.linux.is_ok() => self.with_space(pid)?.mm,
+            _ => None,
+        };
+        let mut read = read_pages(&Pages::new(self, tables, mm), address, length, skip_absent)?;
+        if disassemble {
+            let vcpu_bits = self.vcpu_of(scope).map_or(64, |cpu| cpu.code_bits());
+            let bits = if kernel_half { 64 } else { task_bits.unwrap_or(vcpu_bits) };
+            let mut listing = Vec::new();
+            for (start, code, _) in read.runs() {
+                add_instructions(&mut listing, code, start, bits, &mut names);
+            }
+            read.instructions = Some(listing);
         }
-        bytes.truncate(done);
-        let vcpu_bits = self.vcpu_of(scope).map_or(64, |cpu| cpu.code_bits());
-        let bits = if kernel_half { 64 } else { task_bits.unwrap_or(vcpu_bits) };
-        Ok(Bytes {
-            address: Hex(address.0),
-            instructions: disassemble.then(|| instructions(&bytes, address.0, bits, &mut names)),
-            bytes: HexBytes(bytes),
-            failure: failure.map(|error| error.to_string()),
-        })
+        Ok(read)
     }
 }
 
-fn instructions(code: &[u8], start: u64, bits: u8, names: &mut Names) -> Vec<Instruction> {
+fn read_pages(
+    pages: &Pages,
+    address: VirtAddr,
+    length: u64,
+    skip_absent: bool,
+) -> Result<Bytes, InspectError> {
+    let mut bytes = vec![0; length as usize];
+    let (mut absent, mut failure) = (Vec::<AbsentRange>::new(), None);
+    let mut done = 0;
+    while done < length {
+        let at = address + done;
+        let size = at.left_in_page().min(length - done);
+        match pages.read(at, &mut bytes[done as usize..][..size as usize]) {
+            Ok(()) => {}
+            Err(why) if skip_absent => match absent.last_mut() {
+                Some(last)
+                    if last.start.0.wrapping_add(last.size) == at.0
+                        && last.reason == why.reason() =>
+                {
+                    last.size += size;
+                }
+                _ => {
+                    absent.push(AbsentRange { start: Hex(at.0), size, reason: why.reason().into() })
+                }
+            },
+            Err(why) if done == 0 => return Err(InspectError::Absent(why.sentence(at))),
+            Err(why) => {
+                failure = Some(why.sentence(at));
+                break;
+            }
+        }
+        done += size;
+    }
+    bytes.truncate(done as usize);
+    Ok(Bytes {
+        address: Hex(address.0),
+        bytes: HexBytes(bytes),
+        failure,
+        instructions: None,
+        absent,
+    })
+}
+
+fn add_instructions(
+    listing: &mut Vec<Instruction>,
+    code: &[u8],
+    start: u64,
+    bits: u8,
+    names: &mut Names,
+) {
     let mut decoder = Decoder::with_ip(bits.into(), code, start, DecoderOptions::NONE);
     let mut formatter = crate::x86::disassembly::formatter();
-    let mut listing = Vec::new();
     while decoder.can_decode() && listing.len() < MAX_RANGES {
         let offset = decoder.position();
         let decoded = decoder.decode();
@@ -246,5 +322,4 @@ fn instructions(code: &[u8], start: u64, bits: u8, names: &mut Names) -> Vec<Ins
             refers_to: (target != 0).then(|| names.place(target).symbol).flatten(),
         });
     }
-    listing
 }

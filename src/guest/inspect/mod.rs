@@ -6,6 +6,7 @@ mod backtrace;
 mod functions;
 mod memory;
 mod names;
+pub mod process;
 mod processes;
 mod registers;
 pub mod text;
@@ -26,6 +27,12 @@ pub const MAX_READ: u64 = 16 << 20;
 pub enum Question {
     Registers,
     Processes,
+    /// The processes and their descendants, each before its children.
+    ProcessTree,
+    Environment,
+    Files,
+    Sockets,
+    Credentials,
     Modules,
     Log,
     Backtrace,
@@ -40,6 +47,7 @@ pub enum Question {
         address: String,
         length: u64,
         disassemble: bool,
+        skip_absent: bool,
     },
     Functions {
         pattern: String,
@@ -77,7 +85,7 @@ pub enum InspectError {
          resume it, or name a process that is not running with --pid"
     )]
     NoRegisters,
-    #[error("no process has the page-table root {0:#x}, so it has no stack; give --pid")]
+    #[error("no process has the page-table root {0:#x}; give --pid")]
     NoOwner(u64),
     #[error("the page-table root {0:#x} is outside the guest's RAM")]
     RootOutsideRam(u64),
@@ -89,6 +97,18 @@ pub enum InspectError {
         "{0} bytes are too many to read at once: the limit is 16M; `inspect dump` saves all of memory"
     )]
     TooLong(u64),
+    #[error("{0}")]
+    Absent(String),
+    #[error(
+        "gave up after reading {} MiB of the guest's structures, which may be damaged; \
+         try one process, with --pid", .0 >> 20
+    )]
+    TooMuchRead(u64),
+    #[error(
+        "process {0} is too large for a core, or its page tables are damaged; \
+         `inspect dump` without --pid saves all of memory"
+    )]
+    CoreTooLarge(u32),
     #[error("no function matches `{pattern}`{hint}")]
     NoFunction { pattern: String, hint: String },
     #[error(transparent)]
@@ -131,8 +151,13 @@ impl<'a> Inspector<'a> {
 
     pub fn answer(&self, question: &Question, scope: Scope) -> Result<Answer, InspectError> {
         Ok(match question {
-            Question::Registers => Answer::Registers { vcpus: self.registers(scope)? },
+            Question::Registers => self.registers(scope)?,
             Question::Processes => Answer::Processes(self.processes(scope)?),
+            Question::ProcessTree => Answer::Processes(self.process_tree(scope)?),
+            Question::Environment => Answer::Environments(self.environments(scope)?),
+            Question::Files => Answer::Files(self.files(scope)?),
+            Question::Sockets => Answer::Sockets(self.sockets(scope)?),
+            Question::Credentials => Answer::Credentials(self.credentials(scope)?),
             Question::Modules => self.modules()?,
             Question::Log => self.log()?,
             Question::Backtrace => Answer::Backtraces { threads: self.backtraces(scope)? },
@@ -143,8 +168,8 @@ impl<'a> Inspector<'a> {
             Question::Functions { pattern } => Answer::Functions(self.functions(pattern)?),
             Question::PageRanges => Answer::PageRanges(self.page_ranges(scope)?),
             Question::Translate { address } => Answer::Translation(self.translate(address, scope)?),
-            Question::Read { address, length, disassemble } => {
-                Answer::Bytes(self.read(address, *length, *disassemble, scope)?)
+            Question::Read { address, length, disassemble, skip_absent } => {
+                Answer::Bytes(self.read(address, *length, *disassemble, *skip_absent, scope)?)
             }
         })
     }

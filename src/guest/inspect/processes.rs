@@ -44,6 +44,7 @@ impl Inspector<'_> {
             return Err(InspectError::NotLinux { what: "listing processes", cause: cause.clone() });
         }
         let mode = self.mode_of(scope)?;
+        let mut tasks = Vec::new();
         let mut answer = match self.linux {
             Err(_) if self.profile.is_some_and(|profile| profile.has_tasks()) => Processes {
                 processes: self.profiled_processes(),
@@ -52,7 +53,7 @@ impl Inspector<'_> {
                 ],
                 ..Processes::default()
             },
-            _ => self.linux_processes()?,
+            _ => self.linux_processes(&mut tasks)?,
         };
         answer.processes.retain(|process| match scope {
             Scope::Machine => true,
@@ -60,6 +61,9 @@ impl Inspector<'_> {
             Scope::Pid(pid) => process.pid == pid,
             Scope::Cr3(cr3) => process.cr3 == Some(Hex(self.root_of(mode, cr3))),
         });
+        if !tasks.is_empty() {
+            self.add_summaries(&mut answer, &tasks);
+        }
         match scope {
             Scope::Pid(pid) if answer.processes.is_empty() => Err(InspectError::NoProcess(pid)),
             _ => Ok(answer),
@@ -91,7 +95,8 @@ impl Inspector<'_> {
         processes.into_values().collect()
     }
 
-    fn linux_processes(&self) -> Result<Processes, InspectError> {
+    /// Also puts their threads in `threads`, the leaders first.
+    fn linux_processes(&self, threads: &mut Vec<TaskInfo>) -> Result<Processes, InspectError> {
         let kernel = self.kernel("listing processes")?;
         let (mut listed, mut warnings, mut checked) = (Vec::new(), Vec::new(), Vec::new());
         match kernel.collect_tasks(self.target, &mut listed) {
@@ -135,6 +140,7 @@ impl Inspector<'_> {
                 warnings.push(format!("thread {} is hidden from process {}", task.tid, task.pid));
             }
             process.threads += 1;
+            threads.push(task.clone());
             // A leader that has exited leaves its address space to the other threads.
             process.cr3 = process.cr3.or(task.root.map(Hex));
             process.bits = process.bits.or(task.bits);
@@ -146,6 +152,7 @@ impl Inspector<'_> {
             checked,
             unowned_cr3: check.unowned_roots.into_iter().map(Hex).collect(),
             warnings,
+            boot_unix_ns: None,
         })
     }
 }

@@ -1,7 +1,7 @@
 //! Each vCPU's registers, with what they mean: the bits by name, the paging mode, whose CR3 it is.
 
 use super::names::Names;
-use super::{Attribution, Hex, InspectError, Inspector, Scope, Vcpu};
+use super::{Answer, Attribution, Hex, InspectError, Inspector, Scope, Vcpu};
 use crate::guest::linux::TaskInfo;
 use crate::x86::{CpuState, PagingMode, Reg, bits};
 
@@ -27,8 +27,15 @@ impl From<&TaskInfo> for Attribution {
 }
 
 impl Inspector<'_> {
-    pub(super) fn registers(&self, scope: Scope) -> Result<Vec<Vcpu>, InspectError> {
-        self.registers_of(scope)?;
+    pub(super) fn registers(&self, scope: Scope) -> Result<Answer, InspectError> {
+        let threads = match scope {
+            Scope::Pid(id) if self.linux.is_ok() => self.saved_threads(id)?,
+            _ => Vec::new(),
+        };
+        match self.registers_of(scope) {
+            Err(InspectError::NotRunning(_)) if !threads.is_empty() => {}
+            outcome => _ = outcome?,
+        }
         let tasks = self.all_tasks().unwrap_or_default();
         let all = self.target.vcpus().iter().enumerate();
         let vcpus = all.map(|(index, cpu)| self.explain(index, cpu, &tasks));
@@ -42,7 +49,7 @@ impl Inspector<'_> {
                 vcpu.cr3 == Some(Hex(self.root_of(self.target.vcpus()[0].page_table().mode, cr3)))
             }
         };
-        Ok(vcpus.filter(wanted).collect())
+        Ok(Answer::Registers { vcpus: vcpus.filter(wanted).collect(), threads })
     }
 
     fn explain(&self, index: usize, cpu: &CpuState, tasks: &[TaskInfo]) -> Vcpu {

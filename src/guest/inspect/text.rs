@@ -1,8 +1,8 @@
 //! The answers of `inspect`, for people.
 
 use super::{
-    Answer, Backtrace, Bytes, MappedRange, PageRange, PageRanges, Place, Processes, Translation,
-    Vcpu,
+    Answer, Backtrace, Bytes, Instruction, MappedRange, PageRange, PageRanges, Place, Translation,
+    Vcpu, process,
 };
 use crate::util::or_dash;
 use crate::x86::{Reg, bits};
@@ -14,8 +14,18 @@ const REFUSALS_SHOWN: usize = 5;
 
 pub fn write(out: &mut dyn Write, answer: &Answer) -> Result<()> {
     match answer {
-        Answer::Registers { vcpus } => separated(out, vcpus, registers),
-        Answer::Processes(list) => processes(out, list),
+        Answer::Registers { vcpus, threads } => {
+            separated(out, vcpus, registers)?;
+            if !vcpus.is_empty() && !threads.is_empty() {
+                writeln!(out)?;
+            }
+            separated(out, threads, process::text::saved_thread)
+        }
+        Answer::Processes(list) => process::text::processes(out, list),
+        Answer::Environments(list) => process::text::environments(out, &list.processes),
+        Answer::Files(list) => process::text::files(out, &list.processes),
+        Answer::Sockets(list) => process::text::sockets(out, &list.sockets),
+        Answer::Credentials(list) => separated(out, &list.processes, process::text::credentials),
         Answer::Backtraces { threads } => separated(out, threads, backtrace),
         Answer::Mappings { mappings: list } => mappings(out, list),
         Answer::PageRanges(list) => page_ranges(out, list),
@@ -83,6 +93,14 @@ pub fn warnings(answer: &Answer) -> Vec<String> {
         Answer::Bytes(Bytes { failure: Some(failure), bytes, .. }) => {
             vec![format!("only {} bytes could be read: {failure}", bytes.0.len())]
         }
+        Answer::Bytes(read) if !read.absent.is_empty() => {
+            let skipped: u64 = read.absent.iter().map(|gap| gap.size).sum();
+            vec![format!("{skipped} of the {} bytes are absent", read.bytes.0.len())]
+        }
+        Answer::Environments(list) => list.warnings.clone(),
+        Answer::Files(list) => list.warnings.clone(),
+        Answer::Sockets(list) => list.warnings.clone(),
+        Answer::Credentials(list) => list.warnings.clone(),
         _ => Vec::new(),
     }
 }
@@ -159,37 +177,6 @@ fn registers(out: &mut dyn Write, vcpu: &Vcpu) -> Result<()> {
         for names in off.chunks(14) {
             writeln!(out, "    clear: {}", names.join(" "))?;
         }
-    }
-    Ok(())
-}
-
-fn processes(out: &mut dyn Write, list: &Processes) -> Result<()> {
-    writeln!(
-        out,
-        "{:>7} {:>7} S {:>7} {:>12} {:>4}  NAME",
-        "PID", "PPID", "THREADS", "CR3", "VCPU"
-    )?;
-    for process in &list.processes {
-        let vcpus: Vec<_> = process.vcpus.iter().map(usize::to_string).collect();
-        let (open, close) = if process.kernel { ("[", "]") } else { ("", "") };
-        write!(
-            out,
-            "{:>7} {:>7} {} {:>7} {:>12} {:>4}  {open}{}{close}",
-            process.pid,
-            or_dash(process.ppid),
-            or_dash(process.state),
-            process.threads,
-            or_dash(process.cr3),
-            or_dash((!vcpus.is_empty()).then(|| vcpus.join(","))),
-            process.name,
-        )?;
-        if let Some(pid) = process.container_pid {
-            write!(out, "  (pid {pid} in its container)")?;
-        }
-        if let Some(place) = &process.found_in {
-            write!(out, "  HIDDEN: not on the task list, but in the {place}")?;
-        }
-        writeln!(out)?;
     }
     Ok(())
 }
@@ -294,15 +281,39 @@ fn translation(out: &mut dyn Write, walk: &Translation) -> Result<()> {
 }
 
 fn bytes(out: &mut dyn Write, read: &Bytes) -> Result<()> {
-    let hex = |bytes: &[u8]| bytes.iter().map(|byte| format!("{byte:02x} ")).collect::<String>();
-    let Some(instructions) = &read.instructions else {
-        for (offset, row) in (0..).step_by(16).zip(read.bytes.0.chunks(16)) {
-            let shown = |&byte: &u8| if matches!(byte, b' '..=b'~') { byte as char } else { '.' };
-            let text: String = row.iter().map(shown).collect();
-            writeln!(out, "{:016x}  {:<48} {text}", read.address.0.wrapping_add(offset), hex(row))?;
+    let mut instructions = read.instructions.as_deref();
+    for (start, bytes, gap) in read.runs() {
+        match &mut instructions {
+            Some(rest) => {
+                let within =
+                    |it: &&Instruction| it.address.0.wrapping_sub(start) < bytes.len() as u64;
+                let (these, later) = rest.split_at(rest.iter().take_while(within).count());
+                listing(out, these)?;
+                *rest = later;
+            }
+            None => hex_rows(out, start, bytes)?,
         }
-        return Ok(());
-    };
+        if let Some(gap) = gap {
+            writeln!(out, "{:016x}  absent: {} bytes, {}", gap.start.0, gap.size, gap.reason)?;
+        }
+    }
+    Ok(())
+}
+
+fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x} ")).collect()
+}
+
+fn hex_rows(out: &mut dyn Write, start: u64, bytes: &[u8]) -> Result<()> {
+    for (offset, row) in (0..).step_by(16).zip(bytes.chunks(16)) {
+        let shown = |&byte: &u8| if matches!(byte, b' '..=b'~') { byte as char } else { '.' };
+        let text: String = row.iter().map(shown).collect();
+        writeln!(out, "{:016x}  {:<48} {text}", start.wrapping_add(offset), hex(row))?;
+    }
+    Ok(())
+}
+
+fn listing(out: &mut dyn Write, instructions: &[Instruction]) -> Result<()> {
     let mut function = None;
     for instruction in instructions {
         let symbol = instruction.place.symbol.as_ref();

@@ -2,7 +2,7 @@
 
 use super::{Kernel, ReadError, error::need, space::Space};
 use crate::x86::{GuestText, PhysAddr, PhysMemory, VirtAddr};
-use linux_raw_sys::general::{AT_FDCWD, NSFS_MAGIC, PID_FS_MAGIC, PIPEFS_MAGIC, SOCKFS_MAGIC};
+use linux_raw_sys::general::AT_FDCWD;
 
 impl Kernel {
     /// None if the descriptor is not open. `AT_FDCWD` gives the current directory. `place` is the
@@ -32,17 +32,6 @@ impl Kernel {
         }
         let slots = space.pointer(table + need!(layout.table_files))?;
         let Some(file) = space.nullable(slots + 8 * u64::from(index))? else { return Ok(None) };
-
-        let inode = space.pointer(file + need!(layout.file_inode))?;
-        let file_system = space.pointer(inode + need!(layout.inode_super))?;
-        let kind = match space.u32(file_system + need!(layout.super_magic))? {
-            PIPEFS_MAGIC => "pipe",
-            SOCKFS_MAGIC => "socket",
-            NSFS_MAGIC => "namespace",
-            PID_FS_MAGIC => return Ok(Some("anon_inode:[pidfd]".into())),
-            _ => return self.path_of(space, file).map(Some),
-        };
-        let number = space.u64(inode + need!(layout.inode_number))?;
-        Ok(Some(GuestText::from(&format!("{kind}:[{number}]"))))
+        self.path_of(space, file).map(Some)
     }
 }

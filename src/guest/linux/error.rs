@@ -46,6 +46,8 @@ pub enum ReadError {
     BadPointer { what: &'static str, cause: MemoryError },
     #[error("the kernel's {what} at {at} is damaged")]
     Damaged { what: &'static str, at: VirtAddr },
+    #[error("the kernel names the object at {0} in a way that this release does not know")]
+    UnknownNaming(VirtAddr),
 }
 
 /// The optional offset `$field` of a layout, or an early return that names it.

@@ -78,7 +78,7 @@ pub(super) const PARAMETERS: &[(&str, &str)] = &[
 pub(super) fn names() -> impl Iterator<Item = &'static str> {
     let constants = CONSTANTS.iter().flat_map(|(_, constants)| *constants);
     let structures = constants.map(|(path, _)| structure_of(path));
-    let enumerators = ENUMERATORS.iter().map(|(_, name, _)| *name);
+    let enumerators = ENUMERATORS.iter().map(|(_, name, _)| *name).chain(["PG_uptodate"]);
     structures.chain(enumerators).chain(PARAMETERS.iter().map(|(function, _)| *function))
 }
 

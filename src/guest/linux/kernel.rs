@@ -27,7 +27,6 @@ pub(super) const VARIABLES: &[&str] = &[
     "__tracepoint_sched_waking",
     "_printk_rb_static_descs",
     "_printk_rb_static_infos",
-    "anon_inodefs_dentry_operations",
     "btf_modules",
     "cpu_caps_set",
     "current_task",
@@ -46,6 +45,7 @@ pub(super) const VARIABLES: &[&str] = &[
     "log_first_idx",
     "log_next_idx",
     "modules",
+    "net_namespace_list",
     "nr_cpu_ids",
     "nr_threads",
     "page_offset_base",
@@ -54,12 +54,19 @@ pub(super) const VARIABLES: &[&str] = &[
     "poking_mm",
     "prb",
     "printk_rb_static",
+    "shadow_timekeeper",
     "special_mapping_vmops",
+    "tcp_hashinfo",
+    "timekeeper_data",
+    "tk_core",
+    "udp_table",
+    "unix_socket_table",
     "vdso32_image",
     "vdso64_image",
     "vdso_image_32",
     "vdso_image_64",
     "vmemmap_base",
+    "vsyscall_mode",
     "text_poke_mm",
     "total_forks",
     "vmcoreinfo_data",
@@ -92,7 +99,8 @@ pub struct Kernel {
     /// From the base of a kernel stack to the registers saved from user mode.
     pub(super) user_frame_offset: Option<u64>,
     pub(super) special_mapping_ops: Option<VirtAddr>,
-    pub(super) anon_inode_ops: Option<VirtAddr>,
+    /// The number of `PG_uptodate`, where BTF gives it.
+    pub(super) up_to_date_bit: Option<u32>,
     per_cpu_offsets: Option<VirtAddr>,
     current_task: Option<VirtAddr>,
     forced_features: Option<VirtAddr>,
@@ -182,7 +190,7 @@ impl Kernel {
             addr32_flag: infer::addr32_flag(image, &symbols),
             user_frame_offset: user_frame_offset(&symbols),
             special_mapping_ops: symbols.address("special_mapping_vmops"),
-            anon_inode_ops: symbols.address("anon_inodefs_dentry_operations"),
+            up_to_date_bit: btf.ok().and_then(|btf| btf.enumerator("PG_uptodate")),
             per_cpu_offsets: symbols.address("__per_cpu_offset"),
             current_task: symbols.address("current_task").or_else(hot),
             forced_features: symbols.address("cpu_caps_set"),
@@ -204,6 +212,14 @@ impl Kernel {
             && text == self.banner.as_bytes()
     }
 
+    /// Whether the banner names a release before `major.minor`.
+    pub(super) fn is_older_than(&self, major: u32, minor: u32) -> bool {
+        let release = self.banner.as_bytes().strip_prefix(b"Linux version ").unwrap_or_default();
+        let parts = release.split(|byte| !byte.is_ascii_digit());
+        let mut numbers = parts.map(|digits| str::from_utf8(digits).ok()?.parse::<u32>().ok());
+        numbers.next().flatten().zip(numbers.next().flatten()).is_some_and(|it| it < (major, minor))
+    }
+
     /// "BTF", "DWARF" or "inferred"; or, without a layout, why there is none.
     pub fn layout_origin(&self) -> &str {
         &self.origin
@@ -218,7 +234,11 @@ impl Kernel {
     }
 
     /// What the GS base is while the kernel runs on its CPU number `cpu`.
-    fn per_cpu_base(&self, memory: &dyn PhysMemory, cpu: usize) -> Result<VirtAddr, ReadError> {
+    pub(super) fn per_cpu_base(
+        &self,
+        memory: &dyn PhysMemory,
+        cpu: usize,
+    ) -> Result<VirtAddr, ReadError> {
         match self.per_cpu_offsets {
             Some(offsets) => Ok(self.space(memory).pointer(offsets + cpu as u64 * 8)?),
             // Without CONFIG_SMP, per-CPU variables are plain ones.

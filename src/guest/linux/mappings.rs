@@ -8,6 +8,7 @@ use std::ops::{Range, RangeInclusive};
 /// Twice the `vm.max_map_count` that distributions have raised theirs to.
 const MAX_MAPPINGS: usize = 1 << 21;
 const MAX_TREE_HEIGHT: u32 = 31;
+const MAX_GIVEN_NAME: usize = 80;
 const NODE_WORDS: usize = 32;
 /// Values of `enum maple_type`.
 const LEAF: u64 = 1;
@@ -190,13 +191,71 @@ impl Kernel {
             return Ok(mapping);
         };
         mapping.offset = space.u64(area + need!(layout.vma_pgoff))?.wrapping_mul(PAGE_SIZE);
-        mapping.path = paths.entry(file).or_insert_with(|| self.path_of(space, file).ok()).clone();
-        let inode = space.pointer(file + need!(layout.file_inode))?;
+        let mut inode = space.pointer(file + need!(layout.file_inode))?;
+        let opened = self.path_as_opened(space, file)?;
+        if let Some((_, dentry)) = opened {
+            inode = space.pointer(dentry + need!(layout.dentry_inode))?;
+        }
+        let path = || match opened {
+            Some((mount, dentry)) => self.path_at(space, mount, dentry).ok(),
+            None => self.path_of(space, file).ok(),
+        };
+        // Before Linux 6.2, only a mapping without a file has room for a name.
+        let can_be_named = layout.vma_name != layout.vma_shared;
+        let given = can_be_named.then(|| self.given_name(space, area, "anon_shmem")).flatten();
+        mapping.path = given.or_else(|| paths.entry(file).or_insert_with(path).clone());
         mapping.inode = space.u64(inode + need!(layout.inode_number))?;
         let file_system = space.pointer(inode + need!(layout.inode_super))?;
         let device = space.u32(file_system + need!(layout.super_device))?;
         mapping.device = (device >> 20, device & 0xf_ffff);
         Ok(mapping)
+    }
+
+    /// From Linux 6.7, overlayfs maps a file of one of its layers, which then keeps the mount and
+    /// the directory entry that the program opened.
+    fn path_as_opened(
+        &self,
+        space: Space,
+        file: VirtAddr,
+    ) -> Result<Option<(VirtAddr, VirtAddr)>, ReadError> {
+        // `FMODE_BACKING` has been each of these bits, and always comes with `FMODE_NOACCOUNT`.
+        const BACKING: u32 = 1 << 24 | 1 << 25;
+        const NOT_COUNTED: u32 = 1 << 29;
+        let layout = self.known_layout()?;
+        let Some((mount, dentry)) = layout.backing_mount.zip(layout.backing_dentry) else {
+            return Ok(None);
+        };
+        let mode = space.u32(file + need!(layout.file_mode))?;
+        if mode & BACKING == 0 || mode & NOT_COUNTED == 0 {
+            return Ok(None);
+        }
+        Ok(Some((space.pointer(file + mount)?, space.pointer(file + dentry)?)))
+    }
+
+    /// `[kind:name]`, if the program has named the mapping with `prctl`.
+    fn given_name(&self, space: Space, area: VirtAddr, kind: &str) -> Option<GuestText> {
+        let layout = self.layout.as_ref()?;
+        let name = space.nullable(area + layout.vma_name?).ok()??;
+        let name = space.text(name + layout.vma_name_text?, MAX_GIVEN_NAME).ok()?;
+        Some(GuestText::from(&[b"[", kind.as_bytes(), b":", name.as_bytes(), b"]"].concat()))
+    }
+
+    /// The page that /proc adds to the mappings of each 64-bit process, unless it is turned off.
+    pub fn vsyscall_mapping(&self, memory: &dyn PhysMemory) -> Option<Mapping> {
+        const OFF: u32 = 2;
+        let (layout, space) = (self.layout.as_ref()?, self.space(memory));
+        space.u32(self.symbols.address("vsyscall_mode")?).ok().filter(|&mode| mode != OFF)?;
+        let area = self.symbols.address("gate_vma")?;
+        let word = |offset: Option<u64>| space.u64(area + offset?).ok();
+        Some(Mapping {
+            range: word(layout.vma_start)?..word(layout.vma_end)?,
+            flags: word(layout.vma_flags)?,
+            offset: 0,
+            path: Some("[vsyscall]".into()),
+            file: None,
+            inode: 0,
+            device: (0, 0),
+        })
     }
 
     /// The name of a mapping that has no file.
@@ -214,9 +273,15 @@ impl Kernel {
             return space.text(space.pointer(special).ok()?, 64).ok();
         }
         let of_mm = |offset: Option<u64>| space.u64(mm + offset?).ok();
-        if range.start < of_mm(layout.mm_brk)? && range.end > of_mm(layout.mm_start_brk)? {
+        let (start, end) = (of_mm(layout.mm_start_brk)?, of_mm(layout.mm_brk)?);
+        let touches_heap = range.start <= end && range.end >= start;
+        // Older kernels also count a mapping that only borders on the heap.
+        if touches_heap && (range.start < end && range.end > start || self.is_older_than(6, 6)) {
             return Some("[heap]".into());
         }
-        (range.start..=range.end).contains(&of_mm(layout.mm_start_stack)?).then(|| "[stack]".into())
+        if (range.start..=range.end).contains(&of_mm(layout.mm_start_stack)?) {
+            return Some("[stack]".into());
+        }
+        self.given_name(space, area, "anon")
     }
 }

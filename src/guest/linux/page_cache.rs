@@ -7,7 +7,7 @@ use crate::x86::{PAGE_SIZE, PhysAddr, PhysMemory, VirtAddr};
 /// Where `struct page`s start in a kernel that does not move them.
 const FIXED_VMEMMAP: u64 = 0xffff_ea00_0000_0000;
 /// An xarray node has 64 slots, so 11 levels cover every index.
-const SLOT_BITS: u32 = 6;
+pub(super) const SLOT_BITS: u32 = 6;
 const MAX_LEVELS: usize = 11;
 
 impl Kernel {
@@ -29,10 +29,7 @@ impl Kernel {
         let (layout, space) = (self.known_layout()?, self.space(memory));
         let cache = space.pointer(file + need!(layout.file_cache))?;
         let root = space.u64(cache + need!(layout.cache_root))?;
-        let pages = self
-            .symbols
-            .address("vmemmap_base")
-            .map_or(Ok(FIXED_VMEMMAP), |base| space.u64(base))?;
+        let pages = self.first_page_structure(space)?;
         let mut bytes = vec![0; length];
         for (index, chunk) in (0u64..).zip(bytes.chunks_mut(PAGE_SIZE as usize)) {
             let Some(folio) = xarray_load(space, root, need!(layout.xa_node_slots), index)? else {
@@ -45,10 +42,22 @@ impl Kernel {
         Ok(bytes)
     }
 
+    /// Where the `struct page` of physical address zero lies.
+    pub(super) fn first_page_structure(&self, space: Space) -> Result<u64, ReadError> {
+        let base = self.symbols.address("vmemmap_base");
+        Ok(base.map_or(Ok(FIXED_VMEMMAP), |base| space.u64(base))?)
+    }
+
     /// The vDSO that the kernel maps into processes of this width.
     pub fn vdso(&self, memory: &dyn PhysMemory, bits: u8) -> Result<Vec<u8>, ReadError> {
-        self.require(Feature::CachedFiles)?;
         let space = self.space(memory);
+        let (start, size) = self.vdso_place(space, bits)?;
+        Ok(space.bytes(start, size as usize)?)
+    }
+
+    /// Its address in the kernel, and its size.
+    pub(super) fn vdso_place(&self, space: Space, bits: u8) -> Result<(VirtAddr, u64), ReadError> {
+        self.require(Feature::CachedFiles)?;
         let names = if bits == 64 {
             ["vdso_image_64", "vdso64_image"]
         } else {
@@ -56,8 +65,7 @@ impl Kernel {
         };
         let image = self.variable(names[0]).or_else(|_| self.variable(names[1]))?;
         // `struct vdso_image` starts with the address and the size.
-        let size = space.u64(image + 8)?.min(64 * PAGE_SIZE);
-        Ok(space.bytes(space.pointer(image)?, size as usize)?)
+        Ok((space.pointer(image)?, space.u64(image + 8)?.min(64 * PAGE_SIZE)))
     }
 }
 

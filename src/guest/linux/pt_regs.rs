@@ -25,7 +25,11 @@ impl PtRegs {
     pub const RIP: u64 = 16 * 8;
     pub const RFLAGS: u64 = 18 * 8;
 
-    pub fn read(memory: &impl PhysMemory, tables: PageTable, at: VirtAddr) -> Option<Self> {
+    pub fn read(
+        memory: &(impl PhysMemory + ?Sized),
+        tables: PageTable,
+        at: VirtAddr,
+    ) -> Option<Self> {
         let mut words = [0; Self::ORDER.len()];
         tables.read(memory, at, words.as_mut_bytes()).ok()?;
         Some(Self(words))

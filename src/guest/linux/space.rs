@@ -42,6 +42,16 @@ impl Space<'_> {
         Ok(u32::from_le_bytes(bytes))
     }
 
+    pub fn array<const N: usize>(&self, at: VirtAddr) -> Result<[u8; N], MemoryError> {
+        let mut bytes = [0; N];
+        self.read(at, &mut bytes)?;
+        Ok(bytes)
+    }
+
+    pub fn u16(&self, at: VirtAddr) -> Result<u16, MemoryError> {
+        self.array(at).map(u16::from_le_bytes)
+    }
+
     pub fn pointer(&self, at: VirtAddr) -> Result<VirtAddr, MemoryError> {
         self.u64(at).map(VirtAddr)
     }

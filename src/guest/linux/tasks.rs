@@ -7,9 +7,9 @@ use crate::x86::{GuestText, PhysMemory, VirtAddr};
 pub(super) const MAX_TASKS: usize = 1 << 20;
 const COMM_LENGTH: usize = 16;
 /// MAX_PID_NS_LEVEL.
-const MAX_NAMESPACE_DEPTH: u32 = 32;
+pub(super) const MAX_NAMESPACE_DEPTH: u32 = 32;
 /// `struct upid`: a number, and a pointer to its namespace.
-const UPID_SIZE: u64 = 16;
+pub(super) const UPID_SIZE: u64 = 16;
 
 /// One thread, as its `task_struct` describes it.
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -14,6 +14,7 @@ pub use linux::LinuxStacks;
 pub use orc::OrcTable;
 pub use program::{Code, StackCopy, by_call_frames, by_frame_pointer, skipped_caller};
 
+use crate::guest::linux::resident;
 use crate::x86::{CpuState, PageTable, PhysMemory, Reg, RegValues, VirtAddr};
 
 /// The most frames that one walk returns.
@@ -105,7 +106,8 @@ pub struct LiveStack<'a, M: ?Sized> {
 impl<M: PhysMemory + ?Sized> Stack for LiveStack<'_, M> {
     fn word(&self, address: u64, size: u8) -> Option<u64> {
         let mut bytes = [0; 8];
-        self.tables.read(self.memory, VirtAddr(address), bytes.get_mut(..size.into())?).ok()?;
+        let wanted = bytes.get_mut(..size.into())?;
+        resident::read(self.tables, self.memory, VirtAddr(address), wanted).ok()?;
         Some(u64::from_le_bytes(bytes))
     }
 }

@@ -101,6 +101,20 @@ fn a_name_with_escape_codes_or_invalid_utf8_stays_text() {
 }
 
 #[test]
+fn without_types_the_questions_about_processes_name_the_config_line() {
+    let guest = Guest::new();
+    let kernel = guest.kernel();
+    let ask = |question| Inspector::new(&guest, Ok(&kernel)).answer(&question, Scope::Machine);
+    for question in [Question::Files, Question::Sockets, Question::Credentials] {
+        assert!(ask(question).unwrap_err().to_string().contains("CONFIG_DEBUG_INFO_BTF=y"));
+    }
+    let Ok(Answer::Processes(list)) = ask(Question::Processes) else { panic!("no list") };
+    assert_eq!((list.processes.len(), list.processes[0].uid), (3, None));
+    assert!(list.warnings.last().unwrap().starts_with("not shown: uid, start time; "));
+    assert!(list.warnings.last().unwrap().contains("CONFIG_DEBUG_INFO_BTF=y"));
+}
+
+#[test]
 fn a_process_that_is_unlinked_from_the_list_is_flagged() {
     let mut guest = Guest::new();
     guest.put(guest.task(1) + offsets::TASKS, guest.task(3).0 + offsets::TASKS);
