@@ -2,7 +2,9 @@
 //! processor has, and decodes only those that the caller wants. Rare packets, damage and the
 //! last bytes are left to the ordinary decoder.
 
+mod classify;
 mod frame;
+mod scratch;
 mod tally;
 mod vector;
 
@@ -10,13 +12,10 @@ pub use tally::Counts;
 
 use super::{
     cursor::{Gap, Visitor},
-    packet::{self, Items, Kind, Kinds, Packet},
+    packet::{self, Items, Kinds, Packet},
 };
-use tally::{BATCH, Tally};
-use vector::{Avx2, Avx512};
-
-/// With fewer bytes than this left, the widest vector cannot be framed.
-const REACH: usize = 64 + frame::LOOKAHEAD;
+use scratch::{CHUNK, Scratch, WORD};
+use vector::{Avx2, Avx512, Simd};
 
 /// The instructions to scan with. Only those that this processor has can be named.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -50,62 +49,75 @@ impl Engine {
 /// A [`Visitor`] that passes the wanted packets on to another, and if `COUNT`, counts them all.
 pub struct Scanner<V, const COUNT: bool> {
     engine: Engine,
-    tally: Tally,
+    wanted: Kinds,
+    wanted_by_code: [u8; 16],
+    counts: Counts,
+    scratch: Box<Scratch>,
     pub inner: V,
 }
 
 impl<V: Visitor, const COUNT: bool> Scanner<V, COUNT> {
     pub fn new(engine: Engine, wanted: Kinds, inner: V) -> Self {
-        let is_wanted = |class: usize| class > 0 && wanted.contains(Kind::ALL[class - 1]);
-        let tally = Tally {
-            wanted,
-            wanted_by_class: std::array::from_fn(|class| 0xff * u8::from(is_wanted(class))),
-            counts: Counts::default(),
-            marks: Box::new([0; BATCH]),
-            marked: 0,
-            scratch: Box::default(),
-        };
-        Self { engine, tally, inner }
+        let (counts, scratch) = (Counts::default(), Box::default());
+        Self { engine, wanted, wanted_by_code: classify::by_code(wanted), counts, scratch, inner }
     }
 
     pub fn counts(&self) -> &Counts {
-        &self.tally.counts
+        &self.counts
     }
 
-    /// Returns the length of the packets that were framed.
-    fn frame(&mut self, batch: &[u8]) -> usize {
-        let tally = &mut self.tally;
-        tally.marked = 0;
-        match self.engine {
-            Engine::Scalar => 0,
-            Engine::Avx2(s) => s.run(
-                #[inline(always)]
-                || frame::frame::<_, COUNT>(s, batch, tally),
-            ),
-            Engine::Avx512(s) => s.run(
-                #[inline(always)]
-                || frame::frame::<_, COUNT>(s, batch, tally),
-            ),
-        }
-    }
-
+    /// Returns the length of the packets that were framed. They end before the first rare one.
     #[inline(never)]
-    fn skim_batches(&mut self, offset: u64, bytes: &[u8]) -> usize {
-        let mut done = 0;
-        loop {
-            let batch = &bytes[done..bytes.len().min(done + BATCH)];
-            let framed = self.frame(batch);
-            for &mark in &self.tally.marks[..self.tally.marked] {
-                let at = usize::from(mark);
-                if let Ok((packet, _)) = packet::decode(&batch[at..], Items::None) {
-                    self.inner.packet(offset + (done + at) as u64, packet);
-                }
+    fn skim_chunks<S: Simd>(&mut self, s: S, offset: u64, bytes: &[u8]) -> usize {
+        // What is left holds the rest of any packet, and all that framing reads ahead.
+        let end = bytes.len().saturating_sub(WORD + 1) / WORD * WORD;
+        let (mut base, mut entry) = (0, 0);
+        while base < end {
+            // Chunks start small, since what follows a rare packet is done again.
+            let len = base.clamp(WORD, CHUNK).min(end - base);
+            let (bytes, scratch) = (&bytes[base..], &mut *self.scratch);
+            entry = s.run(
+                #[inline(always)]
+                || frame::frame(s, bytes, len, self.wanted_by_code, entry, scratch),
+            );
+            let framed = self.decode_marked(offset + base as u64, bytes, len);
+            if COUNT {
+                s.run(
+                    #[inline(always)]
+                    || tally::count(s, bytes, framed, &mut self.scratch, &mut self.counts),
+                );
             }
-            done += framed;
-            if framed + REACH < BATCH {
-                return done;
+            if framed < len {
+                return base + framed;
+            }
+            base += len;
+        }
+        base + usize::from(entry)
+    }
+
+    /// Decodes the marked packets of a chunk of `len` bytes. Returns the place of the first that
+    /// is not what its class says, or else `len`.
+    #[inline(never)]
+    fn decode_marked(&mut self, offset: u64, bytes: &[u8], len: usize) -> usize {
+        let Scratch { classes, marks, starts, .. } = &*self.scratch;
+        let words = marks[..len / 8].as_chunks().0.iter().zip(starts.as_chunks().0);
+        for (index, (marks, starts)) in words.enumerate() {
+            let mut marked = u64::from_le_bytes(*marks) & u64::from_le_bytes(*starts);
+            while marked != 0 {
+                let at = index * WORD + marked.trailing_zeros() as usize;
+                let Ok((packet, len)) = packet::decode(&bytes[at..], Items::None) else {
+                    return at;
+                };
+                if classify::class(packet.kind(), len as u8) != classes[at] {
+                    return at;
+                }
+                if self.wanted.contains(packet.kind()) {
+                    self.inner.packet(offset + at as u64, packet);
+                }
+                marked &= marked - 1;
             }
         }
+        len
     }
 }
 
@@ -113,9 +125,9 @@ impl<V: Visitor, const COUNT: bool> Visitor for Scanner<V, COUNT> {
     #[inline(always)]
     fn packet(&mut self, offset: u64, packet: Packet) {
         if COUNT {
-            self.tally.counts.add(&packet);
+            self.counts.add(&packet);
         }
-        if self.tally.wanted.contains(packet.kind()) {
+        if self.wanted.contains(packet.kind()) {
             self.inner.packet(offset, packet);
         }
     }
@@ -126,9 +138,10 @@ impl<V: Visitor, const COUNT: bool> Visitor for Scanner<V, COUNT> {
 
     #[inline(always)]
     fn skim(&mut self, offset: u64, bytes: &[u8]) -> usize {
-        if self.engine == Engine::Scalar || bytes.len() < REACH {
-            return 0;
+        match self.engine {
+            Engine::Scalar => 0,
+            Engine::Avx2(s) => self.skim_chunks(s, offset, bytes),
+            Engine::Avx512(s) => self.skim_chunks(s, offset, bytes),
         }
-        self.skim_batches(offset, bytes)
     }
 }

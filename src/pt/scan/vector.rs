@@ -9,6 +9,9 @@ pub trait Simd: Copy {
     type V: Copy;
     const LEN: usize;
 
+    /// Compiles `work`, which has to be inlined, for these instructions.
+    fn run<T>(self, work: impl FnOnce() -> T) -> T;
+
     fn load(self, bytes: &[u8]) -> Self::V;
     fn store(self, bytes: &mut [u8], value: Self::V);
     fn all(self, byte: u8) -> Self::V;
@@ -19,7 +22,8 @@ pub trait Simd: Copy {
     fn and(self, a: Self::V, b: Self::V) -> Self::V;
     fn or(self, a: Self::V, b: Self::V) -> Self::V;
     fn add(self, a: Self::V, b: Self::V) -> Self::V;
-    fn sub(self, a: Self::V, b: Self::V) -> Self::V;
+    /// The bits of `a` that `b` lacks.
+    fn without(self, a: Self::V, b: Self::V) -> Self::V;
     fn max(self, a: Self::V, b: Self::V) -> Self::V;
     /// 0xff where equal, else 0.
     fn equal(self, a: Self::V, b: Self::V) -> Self::V;
@@ -29,10 +33,26 @@ pub trait Simd: Copy {
     fn high(self, a: Self::V) -> Self::V;
     /// The top bit of each byte.
     fn top_bits(self, a: Self::V) -> u64;
-    /// 0xff for each bit that is set, else 0.
-    fn spread(self, bits: u64) -> Self::V;
+    /// 0xff for each bit that is set, else 0. There are as many bits as a vector has bytes.
+    fn spread(self, bits: &[u8]) -> Self::V;
     /// Adds the bytes of `a` to the 64-bit words of `sums`.
     fn accumulate(self, sums: Self::V, a: Self::V) -> Self::V;
+
+    /// The low four bits of each byte.
+    #[inline(always)]
+    fn low(self, a: Self::V) -> Self::V {
+        self.and(a, self.all(15))
+    }
+
+    #[inline(always)]
+    fn is(self, a: Self::V, byte: u8) -> Self::V {
+        self.equal(a, self.all(byte))
+    }
+
+    #[inline(always)]
+    fn look_up(self, table: [u8; 16], index: Self::V) -> Self::V {
+        self.pick(self.lanes(table), index)
+    }
 }
 
 /// Each method's body is intrinsics of the implementing type's instruction set.
@@ -55,10 +75,14 @@ impl Avx2 {
         let bits = is_x86_feature_detected!("bmi1") && is_x86_feature_detected!("popcnt");
         (bits && is_x86_feature_detected!("avx2")).then_some(Self(()))
     }
+}
 
-    /// Compiles `work`, which has to be inlined, for these instructions.
+impl Simd for Avx2 {
+    type V = __m256i;
+    const LEN: usize = 32;
+
     #[inline(always)]
-    pub fn run<T>(self, work: impl FnOnce() -> T) -> T {
+    fn run<T>(self, work: impl FnOnce() -> T) -> T {
         #[target_feature(enable = "avx2,bmi1,popcnt")]
         fn enabled<T>(work: impl FnOnce() -> T) -> T {
             work()
@@ -66,11 +90,6 @@ impl Avx2 {
         // SAFETY: `detect` has found these features.
         unsafe { enabled(work) }
     }
-}
-
-impl Simd for Avx2 {
-    type V = __m256i;
-    const LEN: usize = 32;
 
     methods! {
         fn load(bytes: &[u8]) -> __m256i { _mm256_loadu_si256(bytes[..32].as_ptr().cast()) }
@@ -85,7 +104,7 @@ impl Simd for Avx2 {
         fn and(a: __m256i, b: __m256i) -> __m256i { _mm256_and_si256(a, b) }
         fn or(a: __m256i, b: __m256i) -> __m256i { _mm256_or_si256(a, b) }
         fn add(a: __m256i, b: __m256i) -> __m256i { _mm256_add_epi8(a, b) }
-        fn sub(a: __m256i, b: __m256i) -> __m256i { _mm256_sub_epi8(a, b) }
+        fn without(a: __m256i, b: __m256i) -> __m256i { _mm256_andnot_si256(b, a) }
         fn max(a: __m256i, b: __m256i) -> __m256i { _mm256_max_epu8(a, b) }
         fn equal(a: __m256i, b: __m256i) -> __m256i { _mm256_cmpeq_epi8(a, b) }
         fn select(choice: __m256i, set: __m256i, clear: __m256i) -> __m256i {
@@ -95,11 +114,12 @@ impl Simd for Avx2 {
             _mm256_and_si256(_mm256_srli_epi16::<4>(a), _mm256_set1_epi8(15))
         }
         fn top_bits(a: __m256i) -> u64 { u64::from(_mm256_movemask_epi8(a) as u32) }
-        fn spread(bits: u64) -> __m256i {{
+        fn spread(bits: &[u8]) -> __m256i {{
             const EACH: i64 = 0x0101_0101_0101_0101;
             let byte = _mm256_setr_epi64x(0, EACH, 2 * EACH, 3 * EACH);
             let bit = _mm256_set1_epi64x(0x8040_2010_0804_0201_u64 as i64);
-            let copies = _mm256_shuffle_epi8(_mm256_set1_epi32(bits as i32), byte);
+            let bits = i32::from_le_bytes(bits.as_chunks().0[0]);
+            let copies = _mm256_shuffle_epi8(_mm256_set1_epi32(bits), byte);
             _mm256_cmpeq_epi8(_mm256_and_si256(copies, bit), bit)
         }}
         fn accumulate(sums: __m256i, a: __m256i) -> __m256i {
@@ -115,10 +135,14 @@ impl Avx512 {
     pub fn detect() -> Option<Self> {
         Avx2::detect().filter(|_| is_x86_feature_detected!("avx512bw")).map(|_| Self(()))
     }
+}
 
-    /// Compiles `work`, which has to be inlined, for these instructions.
+impl Simd for Avx512 {
+    type V = __m512i;
+    const LEN: usize = 64;
+
     #[inline(always)]
-    pub fn run<T>(self, work: impl FnOnce() -> T) -> T {
+    fn run<T>(self, work: impl FnOnce() -> T) -> T {
         #[target_feature(enable = "avx512bw,bmi1,popcnt")]
         fn enabled<T>(work: impl FnOnce() -> T) -> T {
             work()
@@ -126,11 +150,6 @@ impl Avx512 {
         // SAFETY: `detect` has found these features.
         unsafe { enabled(work) }
     }
-}
-
-impl Simd for Avx512 {
-    type V = __m512i;
-    const LEN: usize = 64;
 
     methods! {
         fn load(bytes: &[u8]) -> __m512i { _mm512_loadu_si512(bytes[..64].as_ptr().cast()) }
@@ -145,7 +164,7 @@ impl Simd for Avx512 {
         fn and(a: __m512i, b: __m512i) -> __m512i { _mm512_and_si512(a, b) }
         fn or(a: __m512i, b: __m512i) -> __m512i { _mm512_or_si512(a, b) }
         fn add(a: __m512i, b: __m512i) -> __m512i { _mm512_add_epi8(a, b) }
-        fn sub(a: __m512i, b: __m512i) -> __m512i { _mm512_sub_epi8(a, b) }
+        fn without(a: __m512i, b: __m512i) -> __m512i { _mm512_andnot_si512(b, a) }
         fn max(a: __m512i, b: __m512i) -> __m512i { _mm512_max_epu8(a, b) }
         fn equal(a: __m512i, b: __m512i) -> __m512i {
             _mm512_movm_epi8(_mm512_cmpeq_epi8_mask(a, b))
@@ -157,7 +176,9 @@ impl Simd for Avx512 {
             _mm512_and_si512(_mm512_srli_epi16::<4>(a), _mm512_set1_epi8(15))
         }
         fn top_bits(a: __m512i) -> u64 { _mm512_movepi8_mask(a) }
-        fn spread(bits: u64) -> __m512i { _mm512_movm_epi8(bits) }
+        fn spread(bits: &[u8]) -> __m512i {
+            _mm512_movm_epi8(u64::from_le_bytes(bits.as_chunks().0[0]))
+        }
         fn accumulate(sums: __m512i, a: __m512i) -> __m512i {
             _mm512_add_epi64(sums, _mm512_sad_epu8(a, _mm512_setzero_si512()))
         }
