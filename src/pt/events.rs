@@ -45,6 +45,11 @@ pub enum Event {
 pub trait Handler {
     /// One to six conditional branches or compressed returns.
     fn outcomes(&mut self, offset: u64, outcomes: Outcomes);
+    /// A fast path: deals with as many as it likes of the one-byte TNTs that `bytes` start with,
+    /// and returns their number.
+    fn skim_outcomes(&mut self, _offset: u64, _bytes: &[u8]) -> usize {
+        0
+    }
     /// Where an indirect branch, a far transfer or an interrupt went.
     fn target(&mut self, offset: u64, ip: Option<u64>);
     fn event(&mut self, offset: u64, event: Event);
@@ -203,23 +208,27 @@ impl<H: Handler> Visitor for Events<H> {
     /// Nearly all packets are TNT, PAD or TIP.
     #[inline(always)]
     fn skim(&mut self, offset: u64, bytes: &[u8]) -> usize {
-        let mut at = 0;
-        while let Some(window) = bytes[at..].first_chunk::<LONGEST>() {
-            let header = window[0];
-            if header & 1 == 0 && header > 2 {
-                self.handler.outcomes(offset + at as u64, Outcomes(u64::from(header >> 1)));
-                at += 1;
-            } else if header == 0 {
-                at += u128::from_le_bytes(*window).trailing_zeros() as usize / 8;
+        let mut rest = bytes;
+        while let Some(window) = rest.first_chunk::<LONGEST>() {
+            let (header, offset) = (window[0], offset + (bytes.len() - rest.len()) as u64);
+            let len = if header == 0 {
+                u128::from_le_bytes(*window).trailing_zeros() as usize / 8
+            } else if let Some(outcomes) = Outcomes::of_short_tnt(header) {
+                let used = self.handler.skim_outcomes(offset, rest);
+                if used == 0 {
+                    self.handler.outcomes(offset, outcomes);
+                }
+                used.max(1)
             } else if let (0x0d, Some(len)) = (header & 0x1f, Ip::payload_len(header >> 5)) {
                 self.fup = Fup::Interrupt;
                 let ip = self.expand(Ip::read(header, field(window, 1, 8)));
-                self.handler.target(offset + at as u64, ip);
-                at += 1 + len;
+                self.handler.target(offset, ip);
+                1 + len
             } else {
                 break;
-            }
+            };
+            rest = &rest[len..];
         }
-        at
+        bytes.len() - rest.len()
     }
 }

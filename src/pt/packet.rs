@@ -13,6 +13,14 @@ pub struct Outcomes(pub u64);
 impl Outcomes {
     pub const NONE: Self = Self(1);
 
+    /// Those of a one-byte TNT, if `header` is one. Between BBP and BEP it may be a BIP instead.
+    #[inline(always)]
+    pub fn of_short_tnt(header: u8) -> Option<Self> {
+        // The clear low bit comes out on top, so that one comparison does.
+        let bits = header.rotate_right(1);
+        (2..0x80).contains(&bits).then_some(Self(bits.into()))
+    }
+
     pub fn count(self) -> u32 {
         (self.0 | 1).ilog2()
     }
@@ -45,10 +53,12 @@ impl Ip {
     const MASKS: [u64; 8] = [0, 0xffff, 0xffff_ffff, !0 >> 16, !0 >> 16, 0, !0, 0];
 
     /// The payload's length for an IPBytes field, unless that is reserved.
+    #[inline(always)]
     pub const fn payload_len(form: u8) -> Option<usize> {
-        match [0, 2, 4, 6, 6, 9, 8, 9][form as usize & 7] {
+        const LENGTHS: &[u8; 8] = &[0, 2, 4, 6, 6, 9, 8, 9];
+        match LENGTHS[form as usize & 7] {
             9 => None,
-            len => Some(len),
+            len => Some(len as usize),
         }
     }
 
@@ -115,7 +125,7 @@ pub enum Packet {
 
 macro_rules! kinds {
     ($($kind:ident $name:literal $pattern:pat,)*) => {
-        /// What packets are counted by. The first fifteen are those that the vector code frames.
+        /// What packets are counted by.
         #[derive(Debug, Clone, Copy, PartialEq, Eq)]
         pub enum Kind { $($kind),* }
 
@@ -219,19 +229,22 @@ pub enum PacketError {
 /// The packet at the start of `bytes`, and its length.
 #[inline(always)]
 pub fn decode(bytes: &[u8], items: Items) -> Result<(Packet, usize), PacketError> {
-    match bytes.first_chunk() {
-        Some(window) => decode_window(window, items).ok_or(PacketError::Invalid),
-        None => decode_last(bytes, items),
-    }
+    // If a packet could also come back from a call, every packet would go through memory.
+    let window = match bytes.first_chunk() {
+        Some(window) => window,
+        None => &extend_last(bytes, items)?,
+    };
+    decode_window(window, items).ok_or(PacketError::Invalid)
 }
 
-/// The bytes are cut if some continuation makes them a packet; these four cover every layout.
+/// A window that starts with `bytes`, if they hold a whole packet. They are cut if some
+/// continuation makes them a packet; these four cover every layout.
 #[cold]
-fn decode_last(bytes: &[u8], items: Items) -> Result<(Packet, usize), PacketError> {
+fn extend_last(bytes: &[u8], items: Items) -> Result<[u8; LONGEST], PacketError> {
     for mut window in [[0; LONGEST], [0x88; LONGEST], [1; LONGEST], PSB] {
         window[..bytes.len()].copy_from_slice(bytes);
-        if let Some((packet, len)) = decode_window(&window, items) {
-            return if len <= bytes.len() { Ok((packet, len)) } else { Err(PacketError::Cut) };
+        if let Some((_, len)) = decode_window(&window, items) {
+            return if len <= bytes.len() { Ok(window) } else { Err(PacketError::Cut) };
         }
     }
     Err(PacketError::Invalid)

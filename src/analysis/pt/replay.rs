@@ -55,8 +55,6 @@ impl<S: Sink> Replay<S> {
         }
         self.events.clock.timing = timing(data);
         self.cursor.feed(&data.bytes, &mut *self.events);
-        // The sink gets the blocks before the next page can replace their code.
-        self.events.handler.flush();
     }
 
     /// No more packets join on to those so far.

@@ -1,7 +1,10 @@
 //! The cache that makes flow decoding fast: each block is disassembled once and linked to its
 //! successors, and the blocks that a TNT packet leads through are remembered as one run.
 
-use super::block::{Block, End, LONGEST_BLOCK};
+use super::{
+    block::{Block, End, LONGEST_BLOCK},
+    returns::Returns,
+};
 use crate::{
     pt::{code::Code, events::Space, packet::Outcomes},
     x86::VirtAddr,
@@ -14,7 +17,7 @@ const NONE: Id = !0;
 
 /// The graph starts anew beyond this many blocks, about 20 MiB.
 const MAX_BLOCKS: usize = 200_000;
-pub const RUN_BLOCKS: usize = 12;
+const RUN_BLOCKS: usize = 12;
 const RUNS: usize = 1 << 13;
 const RECENT: usize = 1 << 11;
 
@@ -26,6 +29,7 @@ struct Owner(u64);
 impl Owner {
     const COMMON: u64 = 1 << 3;
 
+    #[inline(always)]
     fn of(space: Space, bits: u8) -> Self {
         let root = space.cr3.map_or(0, |cr3| cr3 << 3 | 1 << 5);
         Self(root | u64::from(space.guest) << 4 | u64::from(bits >> 4))
@@ -63,14 +67,16 @@ pub enum AfterRun {
 #[derive(Debug, Clone, Copy)]
 #[repr(align(64))]
 pub struct Run {
-    pub blocks: [Id; RUN_BLOCKS],
+    blocks: [Id; RUN_BLOCKS],
     key: u32,
     pub next: Id,
     /// A bit for each of `blocks` that ends in a call.
-    pub calls: u16,
-    pub len: u8,
+    calls: u16,
+    len: u8,
     pub rest: u8,
     pub then: AfterRun,
+    /// Whether the block `next` ends in a return.
+    pub next_returns: bool,
 }
 
 impl Run {
@@ -82,7 +88,22 @@ impl Run {
         len: 0,
         rest: 1,
         then: AfterRun::Stuck,
+        next_returns: false,
     };
+
+    /// Gives `ran` each of its blocks, and stacks their calls.
+    #[inline(always)]
+    pub fn execute(&self, blocks: &[Block], returns: &mut Returns, mut ran: impl FnMut(&Block)) {
+        for &id in self.blocks.iter().take(self.len.into()) {
+            ran(&blocks[id as usize]);
+        }
+        let mut calls = self.calls;
+        while calls != 0 {
+            let id = self.blocks[calls.trailing_zeros() as usize];
+            returns.push(blocks[id as usize].next_ip());
+            calls &= calls - 1;
+        }
+    }
 }
 
 /// The known blocks of some [`Code`].
@@ -184,15 +205,32 @@ impl<C: Code> Graph<C> {
     /// The run from `id` for up to six outcomes; for none, the run through the next indirect branch.
     #[inline(always)]
     pub fn run(&mut self, space: &Space, id: Id, outcomes: u8) -> (&Run, &[Block]) {
-        let key = id << 7 | u32::from(outcomes);
-        let slot = (key.wrapping_mul(0x9e37_79b1) >> (32 - RUNS.ilog2())) as usize;
+        let (slot, key) = Self::run_slot(id, outcomes);
         if self.runs[slot].key != key {
-            self.runs[slot] = Run { key, ..self.trace_run(*space, id, Outcomes(outcomes.into())) };
+            self.add_run(*space, id, outcomes);
         }
         (&self.runs[slot], &self.blocks)
     }
 
+    /// The same, if it is cached.
+    #[inline(always)]
+    pub fn cached_run(&self, id: Id, outcomes: u8) -> Option<&Run> {
+        let (slot, key) = Self::run_slot(id, outcomes);
+        Some(&self.runs[slot]).filter(|run| run.key == key)
+    }
+
+    /// Each run waits for the `id` that the last one gives. Ids are consecutive, and need no hash.
+    #[inline(always)]
+    fn run_slot(id: Id, outcomes: u8) -> (usize, u32) {
+        ((id as usize ^ (65 * usize::from(outcomes))) % RUNS, id << 7 | u32::from(outcomes))
+    }
+
     #[inline(never)]
+    fn add_run(&mut self, space: Space, id: Id, outcomes: u8) {
+        let (slot, key) = Self::run_slot(id, outcomes);
+        self.runs[slot] = Run { key, ..self.trace_run(space, id, Outcomes(outcomes.into())) };
+    }
+
     fn trace_run(&mut self, space: Space, mut id: Id, mut rest: Outcomes) -> Run {
         let to_indirect = rest == Outcomes::NONE;
         // `kept` ends at the last block that the packet proves to have run.
@@ -230,6 +268,7 @@ impl<C: Code> Graph<C> {
             next,
             rest: rest.0 as u8,
             then,
+            next_returns: self.block(next).end == End::Return,
             ..run
         }
     }

@@ -16,8 +16,7 @@ use super::{
     events::{Event, Handler, Space},
     packet::Outcomes,
 };
-use graph::{AfterRun, Graph, Id};
-use output::Output;
+use graph::{AfterRun, Graph, Id, Run};
 
 /// The most blocks that may run with no packet between them. It ends a loop of direct jumps.
 const LONGEST_WALK: usize = 16 * 1024;
@@ -47,7 +46,8 @@ enum State {
 /// The [`Handler`] that follows the code.
 pub struct Flow<C, S> {
     graph: Graph<C>,
-    output: Output<S>,
+    sink: S,
+    context: Context,
     state: State,
     at: Id,
     /// The width of the code at the next address that is reported.
@@ -69,7 +69,8 @@ impl<C: Code, S: Sink> Flow<C, S> {
     pub fn new(code: C, sink: S) -> Self {
         Self {
             graph: Graph::new(code),
-            output: Output::new(sink),
+            sink,
+            context: Context::default(),
             state: State::Off,
             at: 0,
             bits: 64,
@@ -82,15 +83,8 @@ impl<C: Code, S: Sink> Flow<C, S> {
         }
     }
 
-    /// Gives the sink every block so far.
-    pub fn flush(&mut self) {
-        self.output.flush(&self.graph.blocks);
-    }
-
-    /// The sink, once it has every block so far.
     pub fn sink(&mut self) -> &mut S {
-        self.flush();
-        &mut self.output.sink
+        &mut self.sink
     }
 
     /// After changing it, call [`Self::forget_code`].
@@ -100,7 +94,6 @@ impl<C: Code, S: Sink> Flow<C, S> {
 
     /// Forgets the code that was read, because it has changed.
     pub fn forget_code(&mut self) {
-        self.output.flush(&self.graph.blocks);
         let place = self.graph.blocks.get(self.at as usize).copied();
         self.graph.clear();
         self.at = place.map_or(0, |block| self.graph.find(self.space(), block.bits, block.ip));
@@ -113,25 +106,23 @@ impl<C: Code, S: Sink> Flow<C, S> {
         }
         self.discard_sync();
         self.close_gap(offset);
-        self.output.flush(&self.graph.blocks);
         self.state = State::Off;
         self.bits = 64;
         self.defers = false;
-        self.output.context = Context::default();
+        self.context = Context::default();
     }
 
     #[inline(always)]
     fn space(&self) -> Space {
-        self.output.context.space
+        self.context.space
     }
 
     fn mark(&mut self, mark: Mark) {
-        self.output.mark(mark, &self.graph.blocks);
+        self.sink.mark(mark, &self.context);
     }
 
     fn set_space(&mut self, space: Space) {
-        self.output.flush(&self.graph.blocks);
-        self.output.context.space = space;
+        self.context.space = space;
         self.mark(Mark::Paging);
     }
 
@@ -153,6 +144,7 @@ impl<C: Code, S: Sink> Flow<C, S> {
     }
 
     /// Takes up the flow at `ip`.
+    #[inline(always)]
     fn start(&mut self, offset: u64, ip: u64, state: State) {
         if !self.graph.code.side().has(self.space()) {
             self.close_gap(offset);
@@ -199,9 +191,10 @@ impl<C: Code, S: Sink> Flow<C, S> {
     }
 
     /// Reports a block as run.
+    #[inline]
     fn execute(&mut self, id: Id) {
-        self.output.push(id, &self.graph.blocks);
         let block = self.graph.block(id);
+        self.sink.block(block, &self.context);
         if block.end.is_call() {
             self.returns.push(block.next_ip());
         }
@@ -243,8 +236,7 @@ impl<C: Code, S: Sink> Flow<C, S> {
         if let Some(part) =
             last.and_then(|last| last.before(ip)).filter(|part| part.instructions > 0)
         {
-            self.output.flush(&self.graph.blocks);
-            self.output.sink.block(&part, &self.output.context);
+            self.sink.block(&part, &self.context);
         }
         last.is_some()
     }
@@ -261,19 +253,13 @@ impl<C: Code, S: Sink> Flow<C, S> {
         }
     }
 
-    /// Takes the cached run for `outcomes`, and returns what is left to do.
+    /// Takes the run for `outcomes`, which says what is left to do.
     #[inline(always)]
-    fn take_run(&mut self, outcomes: u8) -> (AfterRun, u8) {
-        let (run, blocks) = self.graph.run(&self.output.context.space, self.at, outcomes);
-        self.output.push_run(run, blocks);
-        let mut calls = run.calls;
-        while calls != 0 {
-            self.returns
-                .push(blocks[run.blocks[calls.trailing_zeros() as usize] as usize].next_ip());
-            calls &= calls - 1;
-        }
+    fn take_run(&mut self, outcomes: u8) -> &Run {
+        let (run, blocks) = self.graph.run(&self.context.space, self.at, outcomes);
+        run.execute(blocks, &mut self.returns, |block| self.sink.block(block, &self.context));
         self.at = run.next;
-        (run.then, run.rest)
+        run
     }
 
     /// Goes on after a run that did not use its packet up.
@@ -289,9 +275,9 @@ impl<C: Code, S: Sink> Flow<C, S> {
             if rest == 1 || self.state != State::Running {
                 return;
             }
-            let (next, left) = self.take_run(rest);
-            then = next;
-            rest = left;
+            let run = self.take_run(rest);
+            then = run.then;
+            rest = run.rest;
         }
     }
 
@@ -333,6 +319,7 @@ impl<C: Code, S: Sink> Flow<C, S> {
     }
 
     /// Disbelieves the last PSB+.
+    #[inline]
     fn discard_sync(&mut self) {
         if self.state == State::Unconfirmed {
             self.state = State::Off;
@@ -343,7 +330,7 @@ impl<C: Code, S: Sink> Flow<C, S> {
     }
 
     #[inline(never)]
-    fn outcomes_while_not_running(&mut self, offset: u64, outcomes: Outcomes) {
+    fn outcomes_slow_path(&mut self, offset: u64, outcomes: Outcomes) {
         self.confirm_sync(offset);
         match self.state {
             State::Running => self.finish_outcomes(offset, AfterRun::More, outcomes.0 as u8),
@@ -359,13 +346,19 @@ impl<C: Code, S: Sink> Flow<C, S> {
     /// Runs through the next indirect branch.
     #[inline(always)]
     fn leave(&mut self, offset: u64) {
-        if self.take_run(1).0 == AfterRun::Stuck {
-            if self.walk(offset, |block| block.end.is_indirect()).is_none() {
-                return;
-            }
-            self.execute(self.at);
+        let &Run { then, next_returns, .. } = self.take_run(1);
+        if then == AfterRun::Stuck {
+            return self.leave_without_run(offset);
         }
-        self.returns.drop_if(self.graph.block(self.at).end == End::Return);
+        self.returns.drop_if(next_returns);
+    }
+
+    #[inline(never)]
+    fn leave_without_run(&mut self, offset: u64) {
+        if let Some(branch) = self.walk(offset, |block| block.end.is_indirect()) {
+            self.execute(self.at);
+            self.returns.drop_if(branch.end == End::Return);
+        }
     }
 
     #[inline(never)]
@@ -389,7 +382,7 @@ impl<C: Code, S: Sink> Flow<C, S> {
         }
         while waiting != Outcomes::NONE {
             let (oldest, later) = waiting.split(6);
-            self.outcomes_while_not_running(offset, oldest);
+            self.outcomes_slow_path(offset, oldest);
             waiting = later;
         }
     }
@@ -431,7 +424,7 @@ impl<C: Code, S: Sink> Flow<C, S> {
                     end => end == End::Conditional || end.is_indirect(),
                 });
                 if let Some(block) = last {
-                    self.output.push(self.at, &self.graph.blocks);
+                    self.sink.block(&block, &self.context);
                     self.returns.drop_if(block.end == End::Return);
                 }
             }
@@ -501,13 +494,30 @@ impl<C: Code, S: Sink> Flow<C, S> {
 impl<C: Code, S: Sink> Handler for Flow<C, S> {
     #[inline(always)]
     fn outcomes(&mut self, offset: u64, outcomes: Outcomes) {
+        self.outcomes_slow_path(offset, outcomes);
+    }
+
+    /// What is slow or rare is left out of the loop, so that its state stays in registers.
+    #[inline(always)]
+    fn skim_outcomes(&mut self, offset: u64, bytes: &[u8]) -> usize {
         if !matches!(self.state, State::Running) {
-            return self.outcomes_while_not_running(offset, outcomes);
+            return 0;
         }
-        let (then, rest) = self.take_run(outcomes.0 as u8);
-        if then != AfterRun::Done {
-            self.finish_outcomes(offset, then, rest);
+        let (mut used, mut at) = (0, self.at);
+        while let Some(outcomes) = bytes.get(used).copied().and_then(Outcomes::of_short_tnt) {
+            let Some(run) = self.graph.cached_run(at, outcomes.0 as u8) else { break };
+            let ran = |block: &Block| self.sink.block(block, &self.context);
+            run.execute(&self.graph.blocks, &mut self.returns, ran);
+            at = run.next;
+            if run.then != AfterRun::Done {
+                self.at = at;
+                self.finish_outcomes(offset + used as u64, run.then, run.rest);
+                return used + 1;
+            }
+            used += 1;
         }
+        self.at = at;
+        used
     }
 
     #[inline(always)]
@@ -537,10 +547,7 @@ impl<C: Code, S: Sink> Handler for Flow<C, S> {
             Event::Interrupt(ip) => self.interrupt(offset, ip),
             Event::Paging(space) => self.paging(offset, space),
             Event::Mode(bits) => self.bits = bits,
-            Event::Time(tsc) => {
-                self.output.flush(&self.graph.blocks);
-                self.output.context.tsc = Some(tsc);
-            }
+            Event::Time(tsc) => self.context.tsc = Some(tsc),
             Event::Write(payload) => self.mark(Mark::Write(payload)),
             Event::Gap(gap) => self.gap(gap),
         }

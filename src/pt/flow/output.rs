@@ -1,15 +1,10 @@
-//! What the flow decoder gives out, and the buffer that it gives blocks out through.
+//! What the flow decoder gives out.
 
-use super::{
-    block::Block,
-    graph::{Id, RUN_BLOCKS, Run},
-};
+use super::block::Block;
 use crate::pt::{
     cursor::{Gap, Losses},
     events::Space,
 };
-
-const BUFFERED: usize = 1024;
 
 /// Where and when a block ran.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -66,61 +61,5 @@ impl Sink for Totals {
         if let Mark::Gap(gap) = mark {
             self.losses.add(gap);
         }
-    }
-}
-
-/// Blocks on their way to a sink. A run is added with one copy of fixed size, and the sink is
-/// called in a loop that does nothing else, so neither has a branch that is hard to predict.
-pub struct Output<S> {
-    pub sink: S,
-    pub context: Context,
-    ids: [Id; BUFFERED + RUN_BLOCKS],
-    len: usize,
-}
-
-impl<S: Sink> Output<S> {
-    pub fn new(sink: S) -> Self {
-        Self { sink, context: Context::default(), ids: [0; _], len: 0 }
-    }
-
-    #[inline(always)]
-    pub fn push_run(&mut self, run: &Run, blocks: &[Block]) {
-        if self.len >= BUFFERED {
-            self.flush(blocks);
-        }
-        self.ids[self.len..][..RUN_BLOCKS].copy_from_slice(&run.blocks);
-        self.len += usize::from(run.len);
-    }
-
-    #[inline]
-    pub fn push(&mut self, id: Id, blocks: &[Block]) {
-        if self.len >= BUFFERED {
-            self.flush(blocks);
-        }
-        self.ids[self.len] = id;
-        self.len += 1;
-    }
-
-    /// Has to be called before the context changes.
-    #[inline(always)]
-    pub fn flush(&mut self, blocks: &[Block]) {
-        if self.len > 0 {
-            deliver(&self.ids[..self.len], blocks, &self.context, &mut self.sink);
-            self.len = 0;
-        }
-    }
-
-    #[inline]
-    pub fn mark(&mut self, mark: Mark, blocks: &[Block]) {
-        self.flush(blocks);
-        self.sink.mark(mark, &self.context);
-    }
-}
-
-/// On its own, so that the compiler can keep the sink's state in registers.
-#[inline(never)]
-fn deliver(ids: &[Id], blocks: &[Block], context: &Context, sink: &mut impl Sink) {
-    for block in ids.iter().map_while(|&id| blocks.get(id as usize)) {
-        sink.block(block, context);
     }
 }

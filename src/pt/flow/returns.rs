@@ -7,6 +7,7 @@ const DEPTH: usize = 64;
 pub struct Returns {
     ips: [u64; DEPTH],
     top: usize,
+    /// Can exceed `DEPTH` until the next pop, since a push has to be quick.
     len: usize,
 }
 
@@ -21,7 +22,7 @@ impl Returns {
     pub fn push(&mut self, ip: u64) {
         self.top = self.top.wrapping_add(1);
         self.ips[self.top % DEPTH] = ip;
-        self.len = DEPTH.min(self.len + 1);
+        self.len += 1;
     }
 
     #[inline(always)]
@@ -35,10 +36,27 @@ impl Returns {
     #[inline(always)]
     pub fn drop_if(&mut self, returned: bool) {
         self.top = self.top.wrapping_sub(returned.into());
-        self.len = self.len.saturating_sub(returned.into());
+        self.len = DEPTH.min(self.len).saturating_sub(returned.into());
     }
 
     pub fn clear(&mut self) {
         self.len = 0;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_newest_64_calls_are_kept() {
+        let mut returns = Returns::default();
+        for ip in 1..=200 {
+            returns.push(ip);
+        }
+        assert_eq!(returns.pop(), Some(200));
+        returns.push(999);
+        let popped: Vec<_> = std::iter::from_fn(|| returns.pop()).collect();
+        assert_eq!(popped, [999].into_iter().chain((137..200).rev()).collect::<Vec<_>>());
     }
 }
