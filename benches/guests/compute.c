@@ -45,10 +45,4 @@ USER void init_main(void)
     __asm__ volatile("int3" : : "a"(CALL_EXIT), "D"(sorted[ROUNDS / 2] / 16));
 }
 
-#define UNUSED(name) void name(void) __attribute__((alias("init_main")))
-UNUSED(primes_main);
-UNUSED(collatz_main);
-UNUSED(pages_main);
-UNUSED(rally_main);
-UNUSED(segfault_main);
-UNUSED(reuse_main);
+#include "only_init.h"
