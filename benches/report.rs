@@ -81,15 +81,7 @@ fn sample(random: u64, process: u32) -> Sample {
 fn make_trace(path: &Path, count: u64) -> u64 {
     let header = Header { vcpus: VCPUS, sample_hz: 1000, ..Header::default() };
     let mut writer = Writer::new(File::create(path).unwrap(), &header).unwrap();
-    let plain = |time_ns, kind| Event {
-        time_ns,
-        vcpu: 0,
-        source: Source::Vmm,
-        task: None,
-        cr3: None,
-        tracer_ns: 0,
-        kind,
-    };
+    let plain = Event::of_vmm;
     descriptions().for_each(|kind| writer.write(&plain(0, kind)).unwrap());
     let mut running: Vec<u32> = (0..VCPUS.into()).collect();
     let (mut time_ns, mut random, mut written, mut samples) = (0, 1u64, 0, 0);
@@ -102,7 +94,9 @@ fn make_trace(path: &Path, count: u64) -> u64 {
         let prev = running[usize::from(vcpu)];
         let mut emit = |process, source, tracer_ns, kind| {
             let (task, cr3) = (Some(TaskId(process)), Some(root(process)));
-            writer.write(&Event { time_ns, vcpu, source, task, cr3, tracer_ns, kind }).unwrap();
+            writer
+                .write(&Event { vcpu, source, task, cr3, tracer_ns, ..plain(time_ns, kind) })
+                .unwrap();
             written += 1;
         };
         let tracer_ns = 4000 + (random >> 33 & 1023);

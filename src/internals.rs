@@ -4,6 +4,7 @@ mod bare;
 mod boot;
 pub mod fuzz;
 mod inspect;
+mod rings;
 mod trace_file;
 
 pub use crate::x86::{PageTable, PagingMode, PhysAddr, PhysMemory, Reg, RegValues, VirtAddr};

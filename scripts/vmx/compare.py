@@ -107,12 +107,14 @@ def check_machine(run: Recording) -> None:
     run.expect("those outside their process's address spaces", strays, [])
 
 
-def check_linux() -> None:
-    run = Recording("linux")
+def check_linux(name: str, probes: str) -> None:
+    run = Recording(name)
     check_machine(run)
     players = run.said("pingpong")
-    run.expect_switches(players, 2, "patch")
+    run.expect_switches(players, 2, probes)
     calls = run.events("syscall")
+    mechanisms = {one["mechanism"] for one in calls if one["name"] in ["ping", "pong"]}
+    run.expect("the mechanism of the players' calls", mechanisms, {probes.split(",")[0]})
     for player, call in itertools.product(players, ["read", "write"]):
         own = [one["ret"] for one in calls if one["pid"] == int(player["pid"]) and one["call"] == call]
         run.expect(f"{call}s of pid {player['pid']}, and their results", (len(own), set(own)), (ROUNDS, {1}))
@@ -210,7 +212,8 @@ def check_attach() -> None:
 
 PARTS: dict[str, Callable[[], None]] = {
     "demo": check_demo,
-    "linux": check_linux,
+    "linux": lambda: check_linux("linux", "patch"),
+    "inline": lambda: check_linux("inline", "inline, patch"),
     "debug-regs": check_debug_registers,
     "demo-steps": check_demo_steps,
     "linux-steps": check_linux_steps,

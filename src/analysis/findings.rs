@@ -6,7 +6,7 @@ use crate::x86::bits::MSR_EFER;
 use crate::{
     trace::{
         Changed, Crash, Event, ExitStatus, Frame, GuestText, Kind, Notice, RegisterChange, Source,
-        TaskRole,
+        TRACER_EXITS, TaskRole,
     },
     x86::{Reg, bits},
 };
@@ -98,6 +98,11 @@ fn unreadable(event: &Event) -> Option<&'static str> {
 }
 
 impl Findings {
+    /// Of the whole recording. None if the trace does not say.
+    pub fn tracer_exits(&self) -> Option<u64> {
+        self.facts.get(TRACER_EXITS)?.to_string().parse().ok()
+    }
+
     pub(super) fn feed(&mut self, event: &Event, context: TaskContext, scope: &Scope) {
         let (counted, range) = (scope.holds(event), scope.time);
         if event.time_ns <= range.end_ns

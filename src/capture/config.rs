@@ -78,6 +78,19 @@ impl CaptureConfig {
         self.events.iter().any(|event| event.split(':').next() == Some(class.name()))
     }
 
+    /// Why no probe can be inline in this recording, if that is so.
+    pub fn hinders_inline(&self) -> Option<&'static str> {
+        if self.pt.is_some() || self.sampling.step.is_some() {
+            return Some("steps and Intel PT would lead through the stubs");
+        }
+        self.wants(EventClass::VmExit).then_some("-e vmexit needs an exit at each switch")
+    }
+
+    pub fn wants_inline(&self) -> bool {
+        matches!(self.probes, ProbePolicy::Auto | ProbePolicy::Inline)
+            && self.hinders_inline().is_none()
+    }
+
     /// Whether a sample needs more than RIP, which on an attached guest takes a pause.
     pub fn samples_need_registers(&self) -> bool {
         let SamplingConfig { intr_regs, user_regs, call_graph, .. } = &self.sampling;

@@ -7,7 +7,7 @@ use super::queue::EventQueue;
 use super::{CaptureConfig, EventClass, TaskFilter};
 use crate::probe::{Hook, ProbeSpec, ProbeTable};
 use crate::target::PatchedMemory;
-use crate::trace::{Event, GuestText, Kind, Source, Switch, TaskId};
+use crate::trace::{Event, GuestText, Kind, Mechanism, Source, Switch, TaskId};
 use crate::x86::{CpuState, Reg, VirtAddr};
 use std::ops::Range;
 
@@ -82,6 +82,8 @@ pub struct Context<'a> {
     pub queue: &'a mut EventQueue,
     pub state: &'a mut VcpuTraceState,
     pub time_ns: u64,
+    /// That of the probe whose hit this is.
+    pub mechanism: Mechanism,
     pub running: Option<Running>,
     /// The loaded root, as events give it.
     pub root: Option<u64>,
@@ -102,6 +104,7 @@ impl Context<'_> {
             time_ns: self.time_ns,
             vcpu: self.vcpu,
             source,
+            mechanism: (source == Source::Probe).then_some(self.mechanism),
             task: self.task(),
             cr3: self.root,
             tracer_ns: std::mem::take(&mut self.state.tracer_ns),

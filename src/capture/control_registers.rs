@@ -18,6 +18,8 @@ pub struct ControlRegisters {
     pge_exits: u8,
     /// The CPU is on its way through a reset. Only what differs afterwards is a change.
     pub offline: bool,
+    /// EFER is being written, which a stub cannot see.
+    pub efer_is_stale: bool,
 }
 
 impl ControlRegisters {
@@ -44,6 +46,13 @@ impl ControlRegisters {
         }
         self.pge_exits %= PGE_SETTLE_EXITS;
         changes
+    }
+
+    /// CR0, CR4 and EFER as a stub may find them without an exit. `cpu` has them as they are.
+    pub fn expected(&mut self, cpu: [u64; 3], compares: bool) -> [u64; 3] {
+        let [cr0, cr4, efer] = self.reported.filter(|_| compares && !self.offline).unwrap_or(cpu);
+        // No CR0 is zero, so the next stub exits.
+        [if std::mem::take(&mut self.efer_is_stale) { 0 } else { cr0 }, cr4, efer]
     }
 
     /// The running code is about to write `new` to CR0 or CR4. Returns the change, if that is one.

@@ -55,10 +55,11 @@ pub fn on_msr_write(cx: &mut Context<'_>, os: &mut dyn GuestOs, msr: u32, old: u
     if msr == MSR_LSTAR && new != 0 {
         os.on_lstar_write(cx, VirtAddr(new));
     }
-    if msr == MSR_EFER {
-        cx.state.registers.efer_written(new);
-    }
+    cx.state.registers.efer_is_stale |= msr == MSR_EFER;
     if cx.config.wants(EventClass::Msr) {
+        if msr == MSR_EFER {
+            cx.state.registers.efer_written(new);
+        }
         let ip = cx.cpu.ip().0;
         let by = Some(os.frame(cx, ip, ip, false));
         let change = RegisterChange { register: Changed::Msr(msr), old, new, by };

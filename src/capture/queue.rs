@@ -1,8 +1,7 @@
 //! The events that wait to be written, in time order, and the ids that they have given out.
 
 use crate::trace::{
-    Event, FieldValue, GuestText, Kind, Notice, ProcessId, SampleDetail, Source, Symbol, SymbolId,
-    TaskId,
+    Event, FieldValue, GuestText, Kind, Notice, ProcessId, SampleDetail, Symbol, SymbolId, TaskId,
 };
 use rustc_hash::FxHashMap;
 use std::ops::Range;
@@ -41,15 +40,7 @@ impl EventQueue {
 
     /// Adds a record that belongs to no task.
     pub fn note(&mut self, kind: Kind) {
-        self.push(Event {
-            time_ns: self.last_ns,
-            vcpu: 0,
-            source: Source::Vmm,
-            task: None,
-            cr3: None,
-            tracer_ns: 0,
-            kind,
-        });
+        self.push(Event::of_vmm(self.last_ns, kind));
     }
 
     pub fn notice(&mut self, notice: Notice) {
@@ -152,6 +143,7 @@ fn heap_bytes(kind: &Kind) -> usize {
         }
         Kind::Crash(crash) => BOXED_BYTES + size_of_val(&crash.stack[..]),
         Kind::Console(bytes) => bytes.len(),
+        Kind::Rings(contents) => contents.rings.iter().map(|ring| ring.bytes.len()).sum(),
         Kind::Pt(data) => data.bytes.len(),
         Kind::Code(page) => page.bytes.len() + size_of_val(&page.sites[..]),
         Kind::Mappings(mappings) => mappings.len() * BOXED_BYTES,

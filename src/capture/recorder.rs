@@ -1,6 +1,7 @@
 //! One recording: what its vCPUs share, and the changes that need all of them paused.
 //! One lock gives events their order; a vCPU holds it for well under the cost of its exit.
 
+use super::inline_probes::{self, InlineProbes};
 use super::known_files::KnownFiles;
 use super::open_calls::OpenCalls;
 use super::os::{LinuxOs, ProfiledOs, UnknownOs};
@@ -11,7 +12,8 @@ use super::{
     arming,
 };
 use crate::guest::linux::{FindError, Kernel};
-use crate::probe::{Hook, Mechanisms, ProbePolicy, ProbeSpec, ProbeTable};
+use crate::probe::inline::{SideMemory, Tsc};
+use crate::probe::{Hook, Mechanism, Mechanisms, ProbePolicy, ProbeSpec, ProbeTable};
 use crate::target::PatchedMemory;
 use crate::trace::{Event, GuestText, Kind, Notice};
 use crate::util::{did_you_mean, lock};
@@ -66,6 +68,26 @@ struct Shared {
     unplaced: Vec<u16>,
     calls: OpenCalls,
     unmatched: TaskFilter,
+    inline: Option<InlineProbes>,
+}
+
+impl Shared {
+    /// The vCPU's next event carries our time, and that may be the record of a stub.
+    fn charge(&mut self, state: &mut VcpuTraceState, ns: u64) {
+        state.tracer_ns += ns;
+        if let Some(waiting) = self.inline.as_mut().and_then(|inline| inline.tracer_ns(state.vcpu))
+        {
+            *waiting += std::mem::take(&mut state.tracer_ns);
+        }
+    }
+
+    /// Queues the last records of the stubs, and switches those off.
+    fn end_rings(&mut self, now_ns: u64) {
+        if let Some(inline) = &mut self.inline {
+            inline.drain(&mut self.queue, now_ns, || now_ns);
+            inline.rings = None;
+        }
+    }
 }
 
 pub struct Recorder {
@@ -88,6 +110,9 @@ impl Recorder {
         if config.probes == ProbePolicy::Patch && host.patch_ns.is_none() {
             return Err(CaptureError::Mechanism("patch"));
         }
+        if config.probes == ProbePolicy::Inline && host.patch_ns.is_none() {
+            return Err(CaptureError::Mechanism("inline"));
+        }
         if config.probes == ProbePolicy::DebugRegs && host.debug_register_ns.is_none() {
             return Err(CaptureError::Mechanism("debug-regs"));
         }
@@ -106,6 +131,7 @@ impl Recorder {
             unplaced: config.probed_functions().map(|(index, _)| index).collect(),
             calls: OpenCalls::default(),
             unmatched: config.filter.clone(),
+            inline: None,
         };
         let recorder =
             Self { config, os, host, memory, start: Instant::now(), shared: Mutex::new(shared) };
@@ -129,10 +155,33 @@ impl Recorder {
         Ok(recorder)
     }
 
+    /// Lets probes be inline, or says why the guest has no side memory.
+    pub fn offer_side_memory(&self, offer: Result<(Arc<SideMemory>, Tsc), &str>) {
+        let shared = &mut *lock(&self.shared);
+        match offer {
+            Ok((side, tsc)) => shared.inline = Some(InlineProbes::new(side, tsc, self.host)),
+            Err(reason) if self.config.probes == ProbePolicy::Inline => {
+                shared.queue.notice(inline_probes::none_inline(&reason));
+            }
+            Err(_) => {}
+        }
+    }
+
+    /// The guest's TSC has been found to be this far from the host's, give or take `error`.
+    pub fn correct_tsc(&self, offset: u64, error: u64) {
+        if let Some(inline) = &mut lock(&self.shared).inline
+            && (offset.wrapping_sub(inline.tsc.offset) as i64).unsigned_abs() > error
+        {
+            inline.tsc.offset = offset;
+        }
+    }
+
     /// The MSRs whose writes the back end has to report.
     pub fn watched_msrs(&self) -> Vec<u32> {
         match self.os {
             _ if self.config.wants(EventClass::Msr) => vec![MSR_LSTAR, MSR_EFER],
+            // Exits compare EFER, and stubs cannot.
+            OsConfig::Linux(_) if self.config.wants_inline() => vec![MSR_LSTAR, MSR_EFER],
             OsConfig::Linux(_) => vec![MSR_LSTAR],
             OsConfig::Profiled(_) => Vec::new(),
         }
@@ -165,9 +214,25 @@ impl Recorder {
         work: impl FnOnce(Context<'_>, &mut dyn GuestOs) -> Result<(), E>,
     ) -> Result<Next, E> {
         let began_ns = self.now_ns();
-        let (outcome, next) = self.at_time(state, began_ns, cpu, started, work);
-        state.tracer_ns += self.now_ns() - began_ns;
+        let shared = &mut *lock(&self.shared);
+        // All that the stubs have recorded comes first, or this stop would change what it means.
+        if let Some(inline) = &mut shared.inline {
+            inline.drain(&mut shared.queue, began_ns, || self.now_ns());
+            state.tracer_ns += inline.tracer_ns(state.vcpu).map_or(0, std::mem::take);
+        }
+        let registers = [cpu.cr0, cpu.cr4, cpu.efer];
+        let (outcome, next) = self.at_time(shared, state, began_ns, cpu, started, work);
+        if let Some(rings) = shared.inline.as_mut().and_then(|inline| inline.rings.as_mut()) {
+            shared.os.update_stubs(state);
+            rings.watch(state.vcpu, state.registers.expected(registers, state.wants_cr));
+        }
+        shared.charge(state, self.now_ns() - began_ns);
         outcome.map(|()| next)
+    }
+
+    /// We have kept the vCPU from running for `ns`.
+    pub fn charge(&self, state: &mut VcpuTraceState, ns: u64) {
+        lock(&self.shared).charge(state, ns);
     }
 
     /// Has `work` record what happened at `time_ns` on a vCPU that was not stopped for it.
@@ -178,7 +243,8 @@ impl Recorder {
         time_ns: u64,
         work: impl FnOnce(&mut Context<'_>, &mut dyn GuestOs) -> T,
     ) -> T {
-        self.at_time(state, time_ns, CpuState::default(), false, |mut cx, os| work(&mut cx, os)).0
+        let (shared, cpu) = (&mut *lock(&self.shared), CpuState::default());
+        self.at_time(shared, state, time_ns, cpu, false, |mut cx, os| work(&mut cx, os)).0
     }
 
     /// Names what runs by `kernel`, and places no probe in it.
@@ -193,13 +259,13 @@ impl Recorder {
 
     fn at_time<T>(
         &self,
+        shared: &mut Shared,
         state: &mut VcpuTraceState,
         began_ns: u64,
         cpu: CpuState,
         started: bool,
         work: impl FnOnce(Context<'_>, &mut dyn GuestOs) -> T,
     ) -> (T, Next) {
-        let mut shared = lock(&self.shared);
         let Shared {
             queue,
             os,
@@ -211,7 +277,7 @@ impl Recorder {
             calls,
             unmatched,
             ..
-        } = &mut *shared;
+        } = shared;
         if state.ended_kernels != *ended_kernels {
             state.ended_kernels = *ended_kernels;
             state.switched_to = None;
@@ -222,6 +288,7 @@ impl Recorder {
             vcpu: state.vcpu,
             root: os.root(&cpu),
             time_ns: queue.advance(began_ns),
+            mechanism: Mechanism::Patch,
             cpu,
             memory: &self.memory,
             config: &self.config,
@@ -249,8 +316,8 @@ impl Recorder {
         (outcome, next)
     }
 
-    /// Does what vCPUs have asked for. All of them must be paused.
-    pub fn apply_changes(&self) -> Result<(), CaptureError> {
+    /// Does what vCPUs have asked for. All of them must be paused, with the registers `vcpus`.
+    pub fn apply_changes(&self, vcpus: &[CpuState]) -> Result<(), CaptureError> {
         let shared = &mut *lock(&self.shared);
         for change in std::mem::take(&mut shared.changes) {
             match change {
@@ -275,7 +342,35 @@ impl Recorder {
                 }
             }
         }
+        self.make_inline(shared, vcpus);
         Ok(())
+    }
+
+    /// Turns the new patches into inline probes, as far as that can be done.
+    fn make_inline(&self, shared: &mut Shared, vcpus: &[CpuState]) {
+        let Some(mut inline) = shared.inline.take_if(|_| shared.os.takes_stubs()) else { return };
+        let (patches, before) = (shared.probes.take_new_patches(), shared.probes.describe());
+        let state = &mut VcpuTraceState::default();
+        let place =
+            |mut cx: Context<'_>, os: &mut dyn GuestOs| inline.place(&mut cx, os, &patches, vcpus);
+        let (stubs, _) = self.at_time(shared, state, 0, CpuState::default(), false, place);
+        shared.inline = Some(inline);
+        for stub in stubs {
+            let translate = |address| shared.os.translate(&self.memory, address);
+            shared.probes.make_inline(stub, &self.memory, &translate);
+        }
+        if shared.probes.describe() != before {
+            shared.queue.fact("probes", shared.probes.describe());
+        }
+    }
+
+    /// From now on each probe is a patch. All vCPUs must be paused.
+    pub fn stop_inline(&self) {
+        let shared = &mut *lock(&self.shared);
+        shared.probes.remove_jumps(&self.memory);
+        if let Some(inline) = &mut shared.inline {
+            inline.is_stopped = true;
+        }
     }
 
     fn find_linux(
@@ -352,6 +447,7 @@ impl Recorder {
     }
 
     fn end_kernel(&self, shared: &mut Shared) {
+        shared.end_rings(self.now_ns());
         shared.os = Box::new(UnknownOs);
         shared.ended_kernels = shared.ended_kernels.saturating_add(1);
         shared.joined_late = false;
@@ -378,7 +474,11 @@ impl Recorder {
 
     /// The events since the last call.
     pub fn take_events(&self) -> Vec<Event> {
-        lock(&self.shared).queue.take()
+        let Shared { inline, queue, .. } = &mut *lock(&self.shared);
+        if let Some(inline) = inline {
+            inline.drain(queue, self.now_ns(), || self.now_ns());
+        }
+        queue.take()
     }
 
     /// Whether so many events wait for the writer that the guest has to wait too.
@@ -425,10 +525,13 @@ impl Recorder {
     pub fn finish(&self) {
         self.check_probes();
         let shared = &mut *lock(&self.shared);
+        shared.end_rings(self.now_ns());
         for warning in self.unrecorded(shared) {
             shared.queue.notice(Notice::Warning(warning));
         }
         shared.changes.clear();
+        // It gives up its part of side memory, which the next recording needs.
+        shared.os = Box::new(UnknownOs);
         shared.probes.disarm(&self.memory, &ALL_CODE);
         shared.queue.flush_console();
         shared.queue.advance(self.now_ns());

@@ -9,7 +9,7 @@ use crate::trace::{Frame, Sample, SampleDetail, StackSnapshot, Trigger};
 use crate::x86::{PageTable, Reg, RegMask, RegValues, VirtAddr};
 
 /// All of them come with the exit, so a sample costs no ioctl.
-const DEFAULT_REGS: [Reg; 8] =
+pub(super) const DEFAULT_REGS: [Reg; 8] =
     [Reg::Rsp, Reg::Rip, Reg::Rflags, Reg::Cr0, Reg::Cr2, Reg::Cr3, Reg::Cr4, Reg::Efer];
 /// With frame pointers, this much stack is copied to find the caller of a function that has no frame.
 const INNERMOST_FRAME: usize = 256;

@@ -51,11 +51,18 @@ pub struct TaskTable<T> {
     /// By pid.
     processes: FxHashMap<u32, Process>,
     overflowed: bool,
+    /// The addresses of the tasks that may have come, changed or gone, once those are asked for.
+    changes: Option<Vec<u64>>,
 }
 
 impl<T> Default for TaskTable<T> {
     fn default() -> Self {
-        Self { tasks: FxHashMap::default(), processes: FxHashMap::default(), overflowed: false }
+        Self {
+            tasks: FxHashMap::default(),
+            processes: FxHashMap::default(),
+            overflowed: false,
+            changes: None,
+        }
     }
 }
 
@@ -78,6 +85,21 @@ impl<T> TaskTable<T> {
 
     pub fn get_mut(&mut self, address: u64) -> Option<&mut Known<T>> {
         self.tasks.get_mut(&address)
+    }
+
+    /// Begins to keep the changes, with each task that is known.
+    pub fn note_changes(&mut self) {
+        self.changes = Some(self.tasks.keys().copied().collect());
+    }
+
+    pub fn mark_changed(&mut self, address: u64) {
+        if let Some(changes) = &mut self.changes {
+            changes.push(address);
+        }
+    }
+
+    pub fn next_change(&mut self) -> Option<u64> {
+        self.changes.as_mut()?.pop()
     }
 
     /// Starts a new life at `address`, and describes it in the trace.
@@ -148,6 +170,7 @@ impl<T> TaskTable<T> {
 
     /// Describes the task anew if `change` changes it.
     pub fn update(&mut self, cx: &mut Context<'_>, address: u64, change: impl FnOnce(&mut Task)) {
+        self.mark_changed(address);
         let Some(known) = self.tasks.get_mut(&address) else { return };
         let before = known.task.clone();
         change(&mut known.task);
@@ -158,8 +181,10 @@ impl<T> TaskTable<T> {
         if matches_filter(cx, &known.task) && !known.selected {
             let process = known.task.process;
             self.processes.entry(known.task.pid).and_modify(|process| process.selected = true);
-            for known in self.tasks.values_mut() {
-                known.selected |= known.task.process == process;
+            for (&address, known) in self.tasks.iter_mut().filter(|it| it.1.task.process == process)
+            {
+                known.selected = true;
+                self.changes.iter_mut().for_each(|changes| changes.push(address));
             }
             if let Some(running) = &mut cx.running {
                 running.selected |=
@@ -170,6 +195,7 @@ impl<T> TaskTable<T> {
 
     /// The task will never run again.
     pub fn remove(&mut self, address: u64) {
+        self.mark_changed(address);
         let Some(Known { task, .. }) = self.tasks.remove(&address) else { return };
         if let Some(process) =
             self.processes.get_mut(&task.pid).filter(|process| process.id == task.process)

@@ -106,7 +106,7 @@ fn a_kernel_that_boots_without_a_probe_on_kexec_gets_new_tasks_and_is_not_exact(
     assert!(!recording.stop(0, write_lstar).probe_changes, "a CPU only comes online");
     recording.guest.cpu[0].general[Reg::Rsp as usize] = TEXT + 0x8000;
     assert!(recording.stop(0, write_lstar).probe_changes);
-    recording.recorder.apply_changes().unwrap();
+    recording.recorder.apply_changes(&[]).unwrap();
     recording.stop(0, |_, _| {});
 
     let events = recording.recorder.take_events();

@@ -1,6 +1,6 @@
 //! One function for each parser that we wrote, which drives it with arbitrary bytes.
 
-use super::{boot, inspect, trace_file};
+use super::{boot, inspect, rings, trace_file};
 use crate::{guest, image, pt};
 
 pub use inspect::LINE;
@@ -20,6 +20,7 @@ pub const TARGETS: [(&str, Drive); 12] = [
     ("processes", inspect::processes),
     ("pt_flow", pt::fuzz::flow),
     ("pt_packets", pt::fuzz::packets),
+    ("rings", rings::rings),
     ("trace_file", trace_file::trace_file),
 ];
 

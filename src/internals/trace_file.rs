@@ -29,7 +29,7 @@ pub fn trace_file(data: &[u8]) {
     }
 }
 
-fn show(header: &Header, events: &[Event]) {
+pub(super) fn show(header: &Header, events: &[Event]) {
     let mut analysis = Analysis::new(header);
     analysis.profile = Some(Profile::default());
     analysis.object_profile = Some(Profile::by_object());

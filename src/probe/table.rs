@@ -3,8 +3,9 @@
 
 use super::emulate::{self, NotEmulated};
 use super::hit::{self, Hit};
+use super::inline::PlacedStub;
 use super::site::{self, Ftrace, Function, Site};
-use super::{Hook, Mechanism, Mechanisms, ProbePolicy, ProbeSpec, patch_bytes};
+use super::{Hook, MAX_LENGTH, Mechanism, Mechanisms, ProbePolicy, ProbeSpec, patch_bytes};
 use crate::target::PatchedMemory;
 use crate::util::LogError;
 use crate::x86::{CpuState, PAGE_SIZE, PhysAddr, PhysMemory, RegMask, VirtAddr};
@@ -18,6 +19,8 @@ const MAX_FUNCTION_BYTES: u64 = 16 * PAGE_SIZE;
 const MIN_PATCH: usize = 2;
 /// With more bytes than this given up, no new probe is placed.
 const MAX_GIVEN_UP: usize = 1 << 20;
+/// The most bytes that a jump to a stub displaces.
+const MAX_JUMP_SITE: u64 = 4 + MAX_LENGTH as u64;
 const LOCK_PREFIX: u8 = 0xf0;
 const DS_PREFIX: u8 = 0x3e;
 
@@ -51,12 +54,14 @@ pub struct Probe {
     /// For a patch, each byte's place and the guest's value.
     original: Vec<(PhysAddr, u8)>,
     overwritten: bool,
+    /// For an inline probe.
+    stub: Option<PlacedStub>,
 }
 
 impl Probe {
-    /// The addresses of the instruction that it takes the place of.
+    /// The addresses of the instructions that it takes the place of.
     pub fn bytes(&self) -> Range<u64> {
-        self.site.bytes()
+        self.stub.as_ref().map_or_else(|| self.site.bytes(), |stub| stub.displaced.bytes.clone())
     }
 
     /// Reads what each spec declares, from a vCPU that stands at the probe.
@@ -81,8 +86,32 @@ impl Probe {
         self.bytes().start < code.end && code.start < self.bytes().end
     }
 
+    /// Before Linux puts a jump in `code`, it looks for branches into those bytes.
+    fn leads_inside(&self, code: &Range<u64>) -> bool {
+        let last = self.stub.as_ref().and_then(|stub| stub.displaced.instructions.last());
+        let target = last.unwrap_or(&self.site.instruction).near_branch_target();
+        target > code.start && target < code.end
+    }
+
+    /// Makes an inline probe a patch again. A task that is in its stub finds its way out.
+    fn remove_jump(&mut self, memory: &PatchedMemory) {
+        if self.stub.is_none() || !self.is_intact(memory) {
+            return;
+        }
+        for (address, byte) in self.original.split_off(self.site.length()) {
+            memory.unpatch(address);
+            memory.write(address, &[byte]).log_error("take a jump out");
+        }
+        for (&(place, _), ours) in self.original.iter().zip(patch_bytes(self.site.length())) {
+            memory.patch(place, ours).log_error("put a patch back");
+        }
+        self.stub = None;
+        self.mechanism = Mechanism::Patch;
+    }
+
     fn is_intact(&self, memory: &PatchedMemory) -> bool {
-        let ours = patch_bytes(self.original.len().max(MIN_PATCH));
+        let patch = || patch_bytes(self.original.len().max(MIN_PATCH));
+        let ours = self.stub.as_ref().map_or_else(patch, |stub| stub.jump.clone());
         self.original.iter().zip(ours).all(|(&(address, _), ours)| {
             let mut byte = [0];
             memory.read_patched(address, &mut byte).is_ok() && byte == [ours]
@@ -97,6 +126,10 @@ pub struct ProbeTable {
     probes: FxHashMap<u64, Probe>,
     /// From the address after a patch to the patch.
     ends: FxHashMap<u64, u64>,
+    /// From the `out` of each stub to its site.
+    stub_exits: FxHashMap<u64, u64>,
+    /// The sites of the patches that have not been offered a stub yet.
+    new_patches: Vec<u64>,
     /// The hooks of the probes that the guest has not overwritten.
     served: FxHashSet<Hook>,
     /// The bytes that have been left to the guest for good.
@@ -109,11 +142,13 @@ impl ProbeTable {
     pub fn new(policy: ProbePolicy, host: Mechanisms) -> Self {
         Self {
             patches: host.patch_ns.is_some()
-                && matches!(policy, ProbePolicy::Auto | ProbePolicy::Patch),
+                && matches!(policy, ProbePolicy::Auto | ProbePolicy::Inline | ProbePolicy::Patch),
             debug_registers: host.debug_register_ns.is_some()
                 && matches!(policy, ProbePolicy::Auto | ProbePolicy::DebugRegs),
             probes: FxHashMap::default(),
             ends: FxHashMap::default(),
+            stub_exits: FxHashMap::default(),
+            new_patches: Vec::new(),
             served: FxHashSet::default(),
             given_up: BTreeSet::new(),
             breakpoints: [None; 4],
@@ -150,16 +185,35 @@ impl ProbeTable {
         let site = patch.or_else(|| choose(&function, &|_| true).filter(|_| self.debug_registers));
         let site = site.ok_or(Refusal::NoSite)?;
         let start = site.instruction.ip();
+        let is_new = |spec: &ProbeSpec| !self.serves_at(&site, spec.hook);
+        if specs.iter().any(is_new) {
+            // A stub serves one spec, and its jump leaves no room for another probe.
+            for at in start.saturating_sub(MAX_JUMP_SITE)..site.bytes().end {
+                if let Some(probe) = self.probes.get_mut(&at).filter(|it| it.touches(&site.bytes()))
+                {
+                    probe.remove_jump(memory);
+                }
+            }
+        }
         if !self.probes.contains_key(&start) {
             let original = match mechanism {
-                Mechanism::Patch => self.patch(&site, &function, memory, translate)?,
+                Mechanism::Patch | Mechanism::Inline => {
+                    self.patch(&site, &function, memory, translate)?
+                }
                 Mechanism::DebugRegister => {
                     let free = self.breakpoints.iter_mut().find(|slot| slot.is_none());
                     *free.ok_or(Refusal::NoRegisterLeft)? = Some(start);
                     Vec::new()
                 }
             };
-            let probe = Probe { specs: Vec::new(), site, mechanism, original, overwritten: false };
+            let probe = Probe {
+                specs: Vec::new(),
+                site,
+                mechanism,
+                original,
+                overwritten: false,
+                stub: None,
+            };
             self.probes.insert(start, probe);
         }
         let probe = self.probes.get_mut(&start).ok_or(Refusal::NoSite)?;
@@ -196,7 +250,61 @@ impl ProbeTable {
             memory.patch(place, ours).map_err(|_| Refusal::Unreadable)?;
         }
         self.ends.insert(site.bytes().end, site.bytes().start);
+        self.new_patches.push(site.bytes().start);
         Ok(original)
+    }
+
+    /// The site and the specs of each patch that has been placed since the last call.
+    pub fn take_new_patches(&mut self) -> Vec<(u64, Vec<ProbeSpec>)> {
+        let mut patches = Vec::new();
+        for site in std::mem::take(&mut self.new_patches) {
+            let probe = self.probes.get(&site);
+            if let Some(probe) =
+                probe.filter(|it| !it.overwritten && it.mechanism == Mechanism::Patch)
+            {
+                patches.push((site, probe.specs().cloned().collect()));
+            }
+        }
+        patches
+    }
+
+    /// Whether the patch at the start of `bytes` may grow to all of them.
+    pub fn has_room_for_jump(&self, bytes: &Range<u64>) -> bool {
+        let is_free = |at| !self.probes.contains_key(&at) && !self.given_up.contains(&at);
+        (bytes.start + 1..bytes.end).all(is_free)
+    }
+
+    /// Makes the patch at the start of the stub's displaced instructions a jump to that stub.
+    pub fn make_inline(
+        &mut self,
+        stub: PlacedStub,
+        memory: &PatchedMemory,
+        translate: Translate<'_>,
+    ) {
+        let bytes = stub.displaced.bytes.clone();
+        let Some(probe) = self.probes.get_mut(&bytes.start) else { return };
+        let read = |at| {
+            let (place, mut byte) = (translate(VirtAddr(at))?, [0]);
+            memory.read(place, &mut byte).ok().map(|()| (place, byte[0]))
+        };
+        let Some(original) = bytes.clone().map(read).collect::<Option<Vec<_>>>() else { return };
+        if !probe.is_intact(memory) {
+            return;
+        }
+        for (&(place, _), &ours) in original.iter().zip(&stub.jump) {
+            memory.patch(place, ours).log_error("put a jump in");
+        }
+        self.stub_exits.insert(stub.exit, bytes.start);
+        probe.original = original;
+        probe.mechanism = Mechanism::Inline;
+        probe.stub = Some(stub);
+    }
+
+    /// Makes each inline probe a patch again.
+    pub fn remove_jumps(&mut self, memory: &PatchedMemory) {
+        for probe in self.probes.values_mut() {
+            probe.remove_jump(memory);
+        }
     }
 
     /// Whether a new patch fits at `site`. It must not adjoin another, as the end of one is how
@@ -233,14 +341,14 @@ impl ProbeTable {
     /// The same for a few bytes that the guest needs as they are, and that get no patch again.
     pub fn give_up(&mut self, memory: &PatchedMemory, code: &Range<u64>) -> Vec<ProbeSpec> {
         if self.given_up.len() < MAX_GIVEN_UP {
-            self.given_up.extend(code.clone().take(super::MAX_LENGTH));
+            self.given_up.extend(code.clone().take(MAX_LENGTH));
         }
-        // Before Linux puts a jump there, it looks for branches into those bytes.
-        let leads_inside = |probe: &Probe| {
-            let target = probe.site.instruction.near_branch_target();
-            target > code.start && target < code.end
-        };
-        self.remove(memory, |probe| probe.touches(code) || leads_inside(probe))
+        let is_in_the_way = |probe: &Probe| probe.touches(code) || probe.leads_inside(code);
+        // A patch takes fewer bytes than a jump, and may be able to stay.
+        for probe in self.probes.values_mut().filter(|probe| is_in_the_way(probe)) {
+            probe.remove_jump(memory);
+        }
+        self.remove(memory, is_in_the_way)
     }
 
     /// Takes out the probes that serve only `hook`.
@@ -262,10 +370,12 @@ impl ProbeTable {
                     memory.write(address, &[byte]).log_error("take a patch out");
                 }
             }
-            self.ends.remove(&probe.bytes().end);
+            self.ends.remove(&probe.site.bytes().end);
             self.breakpoints = self.breakpoints.map(|slot| slot.filter(|&at| at != site));
             removed.extend(probe.specs.into_iter().map(|(spec, _)| spec));
         }
+        self.stub_exits.retain(|_, site| self.probes.contains_key(site));
+        self.new_patches.retain(|site| self.probes.contains_key(site));
         self.update_served();
         removed
     }
@@ -292,8 +402,13 @@ impl ProbeTable {
     pub fn at_trap(&self, mechanism: Mechanism, cpu: &CpuState) -> Option<&Probe> {
         // RIP is at the `out` on VMX and SVM, and past it where KVM emulated it.
         let behind = || self.ends.get(&cpu.rip).filter(|_| mechanism == Mechanism::Patch);
-        let probe = self.probes.get(&cpu.rip).or_else(|| self.probes.get(behind()?))?;
-        (probe.mechanism == mechanism && cpu.ss.dpl == 0 && cpu.code_bits() == 64).then_some(probe)
+        let at_site = || self.probes.get(&cpu.rip).or_else(|| self.probes.get(behind()?));
+        let stub_exit = |before| self.stub_exits.get(&cpu.rip.wrapping_sub(before));
+        let probe = match mechanism {
+            Mechanism::Inline => self.probes.get(stub_exit(0).or(stub_exit(MIN_PATCH as u64))?),
+            _ => at_site().filter(|probe| probe.mechanism == mechanism),
+        };
+        probe.filter(|_| cpu.ss.dpl == 0 && cpu.code_bits() == 64)
     }
 
     pub fn serves(&self, hook: Hook) -> bool {
@@ -306,14 +421,11 @@ impl ProbeTable {
     }
 
     /// The mechanisms in use, as `--probes` spells them.
-    pub fn describe(&self) -> &'static str {
-        let used = |mechanism| self.probes.values().any(|probe| probe.mechanism == mechanism);
-        match (used(Mechanism::Patch), used(Mechanism::DebugRegister)) {
-            (true, true) => "patch, debug-regs",
-            (true, false) => "patch",
-            (false, true) => "debug-regs",
-            (false, false) => "none",
-        }
+    pub fn describe(&self) -> String {
+        let all = [Mechanism::Inline, Mechanism::Patch, Mechanism::DebugRegister].into_iter();
+        let used = all.filter(|&it| self.probes.values().any(|probe| probe.mechanism == it));
+        let names: Vec<_> = used.map(Mechanism::name).collect();
+        if names.is_empty() { "none".into() } else { names.join(", ") }
     }
 }
 

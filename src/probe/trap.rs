@@ -7,20 +7,13 @@ pub const PORT: u16 = 0xeb;
 /// The longest instruction that there is, and so the longest patch.
 pub const MAX_LENGTH: usize = 15;
 
-/// How a vCPU is made to stop.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Mechanism {
-    /// The instruction is overwritten with an `out` of the same length.
-    Patch,
-    /// An execute breakpoint: four at most, and the guest's own do not work meanwhile.
-    DebugRegister,
-}
-
 /// The mechanisms that work on this host, each with what one exit costs the guest.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Mechanisms {
     pub patch_ns: Option<u64>,
     pub debug_register_ns: Option<u64>,
+    /// What it costs the guest to read CR4. On AMD processors, KVM takes an exit for that.
+    pub cr4_read_ns: u64,
     /// Whether a single step in ring 0 stops after exactly one instruction.
     pub steps_kernel: bool,
     /// Whether a trap flag in ring 3 stops the vCPU for us. If not, the guest gets the trap.
@@ -35,6 +28,7 @@ pub enum ProbePolicy {
     DebugRegs,
     Patch,
     None,
+    Inline,
 }
 
 /// An `out imm8, al` of `length` bytes, from 2 to 15, padded with segment prefixes.

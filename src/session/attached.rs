@@ -76,6 +76,9 @@ impl RecordOptions {
         if self.probes == ProbePolicy::DebugRegs {
             return Err(NeedsTraps("--probes debug-regs".into()));
         }
+        if self.probes == ProbePolicy::Inline {
+            return Err(NeedsTraps("--probes inline".into()));
+        }
         if self.pt.is_some_and(|pt| pt.mode == PtMode::Soft) {
             return Err(NeedsTraps("--pt soft".into()));
         }

@@ -5,10 +5,10 @@ use super::triggers::{Trigger, TriggerThread, Triggers};
 use super::{Observer, SessionError, SessionOptions, User};
 use crate::backend::attach::AttachedVm;
 use crate::backend::{BackendError, Control, ExitReason, Hosts, Machine, Message, Reply, Request};
-use crate::capture::CaptureConfig;
+use crate::capture::{CaptureConfig, RingDecoder};
 use crate::control::{GdbListener, Listener, RecordSource, Server};
 use crate::symbolize::Symbolizer;
-use crate::trace::{Event, GuestText, Header, Kind, Notice, Source};
+use crate::trace::{Event, GuestText, Header, Kind, Notice};
 use crate::util::{LogError, clock, spawn};
 use crate::vmm::devices::Stream;
 use std::io::{self, Read};
@@ -137,6 +137,7 @@ impl Session<'_> {
         let mut due = self.timeout.and_then(|timeout| clock::now().checked_add(timeout));
         let mut heard = clock::now();
         let mut stopping = false;
+        let mut rings = RingDecoder::default();
         let tick = if self.is_attached() { ATTACHED_TICK } else { TICK };
         loop {
             if !stopping
@@ -155,7 +156,7 @@ impl Session<'_> {
                 Some(Message::Output(stream, bytes)) => failures.pass(observer, stream, &bytes),
                 Some(Message::Events(mut events)) => {
                     failures.note_before_end(&mut events);
-                    let events = self.store(events)?;
+                    let events = self.store(rings.apply(events))?;
                     if events.iter().any(is_oops) {
                         triggers.send(Trigger::Oops);
                     }
@@ -201,9 +202,7 @@ impl Session<'_> {
 
     fn end_empty_trace(&mut self) -> Result<(), SessionError> {
         let Some(trace) = &mut self.trace else { return Ok(()) };
-        let (source, kind) = (Source::Vmm, Kind::End);
-        let end = Event { time_ns: 0, vcpu: 0, source, task: None, cr3: None, tracer_ns: 0, kind };
-        trace.write(&[end])?;
+        trace.write(&[Event::of_vmm(0, Kind::End)])?;
         trace.finish()
     }
 }

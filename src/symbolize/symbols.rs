@@ -3,7 +3,7 @@
 
 use super::files::{FileId, Files};
 use super::space::Space;
-use crate::trace::{Event, GuestText, Kind, Notice, Source, Symbol, SymbolId};
+use crate::trace::{Event, GuestText, Kind, Notice, Symbol, SymbolId};
 use rustc_hash::FxHashMap;
 
 /// Past this many addresses the tables start afresh, and symbols are described again.
@@ -77,14 +77,11 @@ impl Symbols {
         let warnings =
             files.warnings.drain(..).map(|text| Kind::Notice(Notice::Warning(text).into()));
         let symbols = self.unwritten.drain(..).map(|symbol| Kind::Symbol(symbol.into()));
-        out.extend(warnings.chain(symbols).map(|kind| Event {
-            kind,
-            source: Source::Vmm,
-            task: None,
-            cr3: None,
-            tracer_ns: 0,
-            ..event
-        }));
+        out.extend(
+            warnings
+                .chain(symbols)
+                .map(|kind| Event { vcpu: event.vcpu, ..Event::of_vmm(event.time_ns, kind) }),
+        );
         out.extend([event]);
     }
 

@@ -2,7 +2,7 @@
 //! so every dump and disassembly, still show the original ones.
 
 use super::PhysMemoryMut;
-use crate::x86::{MemoryError, PhysAddr, PhysMemory};
+use crate::x86::{MemoryError, PhysAddr, PhysMemory, ProbedPlace};
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -15,11 +15,14 @@ pub struct PatchedMemory {
     /// The lowest and highest byte ever patched, so that most reads need no lock.
     lowest: AtomicU64,
     highest: AtomicU64,
+    /// By the virtual address from which each holds. None is behind the end of a stub.
+    stubs: RwLock<BTreeMap<u64, Option<ProbedPlace>>>,
 }
 
 impl PatchedMemory {
     pub fn new(ram: Arc<dyn PhysMemoryMut>) -> Self {
-        Self { ram, patches: RwLock::default(), lowest: u64::MAX.into(), highest: 0.into() }
+        let (patches, stubs) = (RwLock::default(), RwLock::default());
+        Self { ram, patches, lowest: u64::MAX.into(), highest: 0.into(), stubs }
     }
 
     pub fn write(&self, address: PhysAddr, bytes: &[u8]) -> Result<(), MemoryError> {
@@ -52,6 +55,18 @@ impl PatchedMemory {
         self.patches.write().unwrap_or_else(PoisonError::into_inner).remove(&address.0);
     }
 
+    /// Notes what the addresses of a stub stand for, each up to the next, or to the stub's `end`.
+    pub fn describe_stub(&self, end: u64, places: &[(u64, ProbedPlace)]) {
+        let mut stubs = self.stubs.write().unwrap_or_else(PoisonError::into_inner);
+        stubs.entry(end).or_default();
+        stubs.extend(places.iter().map(|&(address, place)| (address, Some(place))));
+    }
+
+    pub fn forget_stub(&self, stub: &Range<u64>) {
+        let mut stubs = self.stubs.write().unwrap_or_else(PoisonError::into_inner);
+        stubs.extract_if(stub.clone(), |_, _| true).for_each(drop);
+    }
+
     #[inline]
     fn may_be_patched(&self, start: u64, length: usize) -> bool {
         start <= self.highest.load(Relaxed)
@@ -77,6 +92,11 @@ impl PhysMemory for PatchedMemory {
 
     fn ram(&self) -> Vec<Range<u64>> {
         self.ram.ram()
+    }
+
+    fn probed_place(&self, ip: u64) -> Option<ProbedPlace> {
+        let stubs = self.stubs.read().unwrap_or_else(PoisonError::into_inner);
+        *stubs.range(..=ip).next_back()?.1
     }
 
     #[inline]

@@ -2,7 +2,7 @@
 //! of a file's chunk, the form in which events leave the emulated host, and the flight recorder's unit.
 
 use super::{
-    Event, Kind, Source,
+    Event, Kind, Mechanism,
     history::History,
     sample_wire,
     wire::{Decoder, Encoder, Wire},
@@ -14,6 +14,12 @@ const NEW_CR3: u8 = 4;
 const TRACER: u8 = 8;
 /// A structure with further fields that all kinds share follows. This release writes none.
 const MORE: u8 = 16;
+/// The three highest bits are an index into this. A later release's mechanism reads as none.
+const MECHANISMS: [Option<Mechanism>; 8] = {
+    use Mechanism::*;
+    [None, Some(Patch), Some(DebugRegister), Some(Inline), None, None, None, None]
+};
+const MECHANISM_SHIFT: u8 = 5;
 
 /// A record that no release of guestscope writes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
@@ -43,8 +49,7 @@ pub fn decode_block(block: &[u8]) -> Result<Vec<Event>, BlockError> {
 
 /// An event to decode into.
 pub(super) fn blank() -> Event {
-    let (source, kind) = (Source::Vmm, Kind::End);
-    Event { time_ns: 0, vcpu: 0, source, task: None, cr3: None, tracer_ns: 0, kind }
+    Event::of_vmm(0, Kind::End)
 }
 
 pub(super) fn encode(event: &Event, history: &mut History, out: &mut Vec<u8>) {
@@ -53,7 +58,9 @@ pub(super) fn encode(event: &Event, history: &mut History, out: &mut Vec<u8>) {
     let last_ns = std::mem::replace(&mut history.time_ns, event.time_ns);
     let new_task = std::mem::replace(&mut history.lane().task, event.task) != event.task;
     let new_cr3 = std::mem::replace(&mut history.lane().cr3, event.cr3) != event.cr3;
-    let flags = NEW_VCPU * u8::from(new_vcpu)
+    let mechanism = MECHANISMS.iter().position(|&it| it == event.mechanism).unwrap_or(0) as u8;
+    let flags = (mechanism << MECHANISM_SHIFT)
+        + NEW_VCPU * u8::from(new_vcpu)
         + NEW_TASK * u8::from(new_task)
         + NEW_CR3 * u8::from(new_cr3)
         + TRACER * u8::from(event.tracer_ns != 0);
@@ -141,6 +148,7 @@ fn decode(from: &mut Decoder, event: &mut Event) {
     event.task = lane.task;
     event.cr3 = lane.cr3;
     event.source = Wire::get(from);
+    event.mechanism = MECHANISMS[usize::from(flags >> MECHANISM_SHIFT)];
     // Nearly all records are of three kinds, which are built in place. `schema.rs` has the numbers.
     match from.bytes.split_first() {
         Some((3, rest)) => {

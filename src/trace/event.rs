@@ -7,6 +7,7 @@ use super::{
     copied::Copied,
     frame::{Frame, SymbolId},
     pt::{CodePage, PtData, Stretch},
+    rings::RingContents,
     vm_exit::VmExit,
 };
 use crate::x86::{GuestText, Reg, RegValues};
@@ -22,7 +23,7 @@ pub struct ProcessId(pub u32);
 /// How an event was obtained.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Source {
-    /// The vCPU stopped at the very instruction.
+    /// A probe saw it, at the very instruction.
     Probe,
     /// The vCPU was interrupted; what happened between two samples is unknown.
     Sample,
@@ -39,6 +40,24 @@ pub enum Source {
     Unknown,
 }
 
+/// What kind of probe saw an event.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Mechanism {
+    /// An instruction is overwritten with an `out` of the same length.
+    Patch,
+    /// An execute breakpoint: four at most, and the guest's own do not work meanwhile.
+    DebugRegister,
+    /// A jump leads to a stub, which exits only for what it cannot record itself.
+    Inline,
+}
+
+impl Mechanism {
+    /// As `--probes` spells it.
+    pub fn name(self) -> &'static str {
+        ["patch", "debug-regs", "inline"][self as usize]
+    }
+}
+
 /// Something that happened on one vCPU.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Event {
@@ -46,6 +65,8 @@ pub struct Event {
     pub time_ns: u64,
     pub vcpu: u16,
     pub source: Source,
+    /// None unless the source is a probe, and in traces of releases that did not keep it.
+    pub mechanism: Option<Mechanism>,
     /// The task that runs on the vCPU; for a switch, the one that runs from now on.
     pub task: Option<TaskId>,
     /// The loaded page-table root, without PCID and with a PTI pair folded into one.
@@ -54,6 +75,14 @@ pub struct Event {
     /// It is taken from the task that ran before this event.
     pub tracer_ns: u64,
     pub kind: Kind,
+}
+
+impl Event {
+    /// A record that belongs to no task and no vCPU.
+    pub fn of_vmm(time_ns: u64, kind: Kind) -> Self {
+        let (source, mechanism) = (Source::Vmm, None);
+        Self { time_ns, vcpu: 0, source, mechanism, task: None, cr3: None, tracer_ns: 0, kind }
+    }
 }
 
 /// What happened. Rare, large records are boxed.
@@ -139,6 +168,8 @@ pub enum Kind {
     SwitchCounts(Vec<(TaskId, u64)>),
     /// The task is no longer in the guest's list. When and how it ended was not seen.
     Gone,
+    /// Records of inline probes, up to now. They are decoded before the trace is written.
+    Rings(Box<RingContents>),
     /// The recording ended in good order. A trace without it is truncated.
     End,
     /// Only the fields that all events share could be read.
@@ -393,6 +424,13 @@ pub struct SyscallExit {
     pub late: Option<Box<Copied>>,
 }
 
+impl SyscallExit {
+    /// For a call of which only the result is kept.
+    pub fn plain(ret: i64) -> Self {
+        Self { ret, strings: Vec::new(), copied: None, late: None }
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Signal {
     pub number: u8,
@@ -421,6 +459,9 @@ pub struct Crash {
     pub regs: RegValues,
     pub stack: Vec<Frame>,
 }
+
+/// The fact that says how often the tracer made a vCPU leave the guest.
+pub const TRACER_EXITS: &str = "tracer exits";
 
 /// Something that a reader of the trace needs to know about it.
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -10,6 +10,7 @@ mod history;
 mod pt;
 mod reader;
 mod ring;
+mod rings;
 mod sample_wire;
 mod schema;
 #[cfg(test)]
@@ -30,5 +31,6 @@ pub use header::*;
 pub use pt::{CodePage, CodePages, PtData, Stretch};
 pub use reader::{ReadError, Reader, Stage};
 pub use ring::{OVERWRITTEN, Ring};
+pub use rings::{RingContents, VcpuRecords};
 pub use vm_exit::{ExitCause, Extension, VmExit};
 pub use writer::Writer;

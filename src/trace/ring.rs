@@ -198,8 +198,12 @@ impl Overwritten {
             let described = Event { task: None, cr3: None, ..thread.task.clone() };
             let rest = thread.exec.iter().chain(&thread.exit);
             // With this source they only describe the task: their times are gone.
-            let recalled =
-                |event: &Event| Event { source: Source::Vmm, cr3: None, ..event.clone() };
+            let recalled = |event: &Event| Event {
+                source: Source::Vmm,
+                mechanism: None,
+                cr3: None,
+                ..event.clone()
+            };
             [described].into_iter().chain(rest.map(recalled))
         });
         let lost = Kind::Lost { count: self.count, reason: OVERWRITTEN.into() };

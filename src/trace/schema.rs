@@ -8,6 +8,7 @@ use super::{
     event::*,
     frame::*,
     pt::*,
+    rings::*,
     vm_exit::*,
     wire::{Decoder, Encoder, UNKNOWN, Wire, wire_enum, wire_struct},
 };
@@ -46,6 +47,7 @@ wire_enum! {
         36 => Signal(signal),
         39 => Wakeup { target, in_interrupt },
         40 => Sleep(sleep),
+        41 => Rings(contents),
     }
 
     Notice {
@@ -100,6 +102,8 @@ wire_struct! {
     Copied { memory, files, summary }
     Signal { number, info, stops }
     Crash { kind, message, regs, stack }
+    RingContents { clock_ns, tsc, tsc_khz, rings }
+    VcpuRecords { vcpu, first, bytes, bad_head, cr0, cr4, efer, tracer_ns }
 }
 
 macro_rules! wire_id {

@@ -195,6 +195,7 @@ fn random_event(random: &mut Random) -> Event {
         time_ns: e,
         vcpu: [0, 1, 64, u16::MAX][f as usize % 4],
         source: [Source::Probe, Source::Sample, Source::Pt][g as usize % 3],
+        mechanism: [None, Some(Mechanism::Patch), Some(Mechanism::Inline)][h as usize % 3],
         task: (g % 5 > 0).then_some(TaskId(id(g))),
         cr3: (h % 5 > 0).then_some([h, h % 4 * 4096][f as usize % 2]),
         tracer_ns: f,

@@ -21,6 +21,8 @@ pub const MP_TABLE: u64 = 0xf_0000;
 pub const HIGH_RAM_START: u64 = 0x10_0000;
 /// Left free of RAM, for devices.
 pub const DEVICE_HOLE: Range<u64> = 0xc000_0000..0x1_0000_0000;
+/// Memory that the guest is not told of, for a tracer.
+pub const SIDE_MEMORY: u64 = 0xd000_0000;
 /// Where the memory BARs of PCI devices may lie.
 pub const PCI_MEMORY: RangeInclusive<u32> = 0xe000_0000..=0xe00f_ffff;
 pub const IO_APIC: u32 = 0xfec0_0000;

@@ -4,7 +4,7 @@ use super::error::{KvmContext, VmError};
 use super::layout;
 use crate::target::PhysMemoryMut;
 use crate::x86::{MemoryError, PhysAddr, PhysMemory};
-use kvm_bindings::kvm_userspace_memory_region;
+use kvm_bindings::{KVM_MEM_READONLY, kvm_userspace_memory_region};
 use kvm_ioctls::VmFd;
 use std::fs::File;
 use std::io;
@@ -16,6 +16,8 @@ use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
 use vm_memory::{GuestMemoryRegion, GuestRegionMmap};
 
 const HUGE_PAGE: usize = 2 << 20;
+/// One below the device hole, and one above.
+const RAM_SLOTS: u32 = 2;
 
 pub struct Memory {
     mapping: GuestMemoryMmap,
@@ -50,13 +52,27 @@ impl Memory {
             .map_err(|cause| VmError::Reserve { mib: size >> 20, cause })
     }
 
+    /// Memory that is not RAM, in the device hole. The guest can only read its first `read_only` bytes.
+    pub(super) fn beside_ram(vm: &VmFd, read_only: u64, size: u64) -> Result<Self, VmError> {
+        let [start, middle, end] = [0, read_only, size].map(|offset| layout::SIDE_MEMORY + offset);
+        let memory = map_aligned(vec![start..middle, middle..end])
+            .map_err(|cause| VmError::Reserve { mib: size >> 20, cause })?;
+        memory.register_as(vm, &[(RAM_SLOTS, KVM_MEM_READONLY), (RAM_SLOTS + 1, 0)])?;
+        Ok(memory)
+    }
+
     /// Gives the RAM to a VM. Whoever can run that VM must keep `self` alive.
-    #[allow(unsafe_code)]
     pub(super) fn register(&self, vm: &VmFd) -> Result<(), VmError> {
-        for (slot, region) in (0..).zip(self.mapping.iter()) {
+        self.register_as(vm, &[(0, 0), (1, 0)])
+    }
+
+    /// With a slot and its flags for each range.
+    #[allow(unsafe_code)]
+    fn register_as(&self, vm: &VmFd, slots: &[(u32, u32)]) -> Result<(), VmError> {
+        for (&(slot, flags), region) in slots.iter().zip(self.mapping.iter()) {
             let description = kvm_userspace_memory_region {
                 slot,
-                flags: 0,
+                flags,
                 guest_phys_addr: region.start_addr().0,
                 memory_size: region.len(),
                 userspace_addr: region.as_ptr() as u64,

@@ -135,6 +135,13 @@ impl Vm {
         Ok(vcpus)
     }
 
+    /// Adds `size` bytes at [`layout::SIDE_MEMORY`], of which the guest cannot write the first
+    /// `read_only`. A machine can be given them only once.
+    pub fn add_side_memory(&self, read_only: u64, size: u64) -> Result<Arc<Memory>, VmError> {
+        let memory = Arc::new(Memory::beside_ram(&self.fd, read_only, size)?);
+        Ok(self.bus.side_memory.get_or_init(|| memory).clone())
+    }
+
     /// Makes writes to these MSRs, and no others, come to us as [`super::Exit::MsrWrite`].
     pub fn trap_msr_writes(&self, msrs: &[u32]) -> Result<(), VmError> {
         let args = [MsrExitReason::Filter.bits().into(), 0, 0, 0];

@@ -14,6 +14,14 @@ pub enum MemoryError {
     NotMapped(VirtAddr),
 }
 
+/// The place in the guest's own code for which an address in a probe's stub stands.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct ProbedPlace {
+    pub ip: u64,
+    /// What the stub has put on the stack.
+    pub stack_bytes: u64,
+}
+
 /// Guest-physical memory. Reads show the guest's own bytes, never a probe's patch.
 pub trait PhysMemory {
     /// Fills `buffer` from `address`, or fails if any part lies outside RAM.
@@ -27,6 +35,11 @@ pub trait PhysMemory {
         let mut bytes = [0; 8];
         self.read(address, &mut bytes)?;
         Ok(u64::from_le_bytes(bytes))
+    }
+
+    /// None unless the virtual address `ip` is in the stub of an inline probe.
+    fn probed_place(&self, _ip: u64) -> Option<ProbedPlace> {
+        None
     }
 }
 

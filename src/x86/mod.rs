@@ -17,7 +17,7 @@ mod text;
 
 pub use address::{PAGE_SIZE, PhysAddr, VirtAddr};
 pub use cpu::{CpuState, DescriptorTable, Segment};
-pub use memory::{MemoryError, PhysMemory};
+pub use memory::{MemoryError, PhysMemory, ProbedPlace};
 pub use paging::{PageTable, PagingMode};
 pub use register::{Reg, RegMask, RegValues};
 pub use text::GuestText;

@@ -1,6 +1,7 @@
 //! What the end-to-end tests share: a folder of their own, the binary, and its JSON.
 //! A test declares it as `pub mod common;`, since none uses all of it.
 
+pub mod guest_shell;
 pub mod tmux;
 
 use serde_json::Value;
@@ -97,6 +98,14 @@ impl Scratch {
             "cc",
             &[&["-O2", "-Wall", source.to_str().unwrap(), "-o", output], flags].concat(),
         );
+    }
+
+    /// Builds a kernel module that needs no kernel headers, for `load_module.c` to load.
+    #[track_caller]
+    pub fn compile_module(&self, source: &str, output: &str) {
+        let flags = "-c -mcmodel=kernel -fno-pic -mno-red-zone -mgeneral-regs-only -fcf-protection=branch \
+                     -fno-stack-protector -fno-asynchronous-unwind-tables -fno-builtin";
+        self.compile(source, output, &flags.split(' ').collect::<Vec<_>>());
     }
 
     /// Builds a freestanding 64-bit kernel from assembly, which starts at its first instruction.

@@ -218,14 +218,14 @@ static void lifetimes(void)
 static void ftrace(void)
 {
     CHECK(mount("none", TRACING, "tracefs", 0, NULL) == 0 || access(TRACING "trace", F_OK) == 0);
-    const char *functions = getenv("FTRACE_FILTER");
+    const char *functions = getenv("FTRACE_FILTER"), *rounds = getenv("FTRACE_ROUNDS");
     int traced = access(TRACING "set_ftrace_filter", F_OK) == 0;
     if (traced && functions)
         CHECK(try_put(TRACING "set_ftrace_filter", functions));
     CHECK(!traced || try_put(TRACING "current_tracer", "function"));
     CHECK(mkdir(TRACING "instances/switches", 0700) == 0 && chdir(TRACING "instances/switches") == 0);
-    CHECK(try_put("buffer_size_kb", "4096") && try_put("options/context-info", "0") && try_put("events/sched/sched_switch/enable", "1"));
-    pingpong_rounds(5100);
+    CHECK(try_put("buffer_size_kb", rounds ? "16384" : "4096") && try_put("options/context-info", "0") && try_put("events/sched/sched_switch/enable", "1"));
+    pingpong_rounds(rounds ? atoi(rounds) : 5100);
     CHECK(try_put("tracing_on", "0"));
     int lines = 0;
     for (char *at = slurp(TRACING "trace", 0); (at = strstr(at, "<-")); at++)

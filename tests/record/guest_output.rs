@@ -55,9 +55,16 @@ pub fn chosen_machine() -> Option<Vec<String>> {
         .map(|flags| flags.split_whitespace().map(Into::into).collect())
 }
 
+/// The flag for the mechanism that scripts/kernel-matrix has named.
+pub fn chosen_probes() -> Option<String> {
+    std::env::var("GUESTSCOPE_TEST_PROBES").ok().map(|mechanism| format!("--probes={mechanism}"))
+}
+
 /// Records a program in Linux, on the stock kernel unless another has been chosen.
 pub fn record_program(scratch: &Scratch, flags: &[&str], program: &[&str]) -> Ran {
     let mut command = scratch.command(&["record", TIMEOUT]);
     command.args(chosen_kernel().map(|kernel| format!("--kernel={kernel}")));
+    command
+        .args(chosen_probes().filter(|_| !flags.iter().any(|flag| flag.starts_with("--probes"))));
     command.args(flags).arg("--").args(program).output().unwrap().into()
 }

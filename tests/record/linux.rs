@@ -2,7 +2,7 @@
 //! tests look at each one.
 
 use crate::common::{Ran, Scratch, TIMEOUT, hex, list, process, skip, stock_kernel};
-use crate::guest_output::{self, chosen_kernel, chosen_machine, record_program};
+use crate::guest_output::{self, chosen_kernel, chosen_machine, chosen_probes, record_program};
 use serde_json::{Value, json};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::LazyLock;
@@ -63,7 +63,7 @@ static OWN_FILES: LazyLock<Recording> = LazyLock::new(|| {
         "--cmdline",
         &cmdline,
     ]);
-    Recording::of(&scratch, command.args(flags).output().unwrap().into())
+    Recording::of(&scratch, command.args(flags).args(chosen_probes()).output().unwrap().into())
 });
 
 /// A program on two vCPUs, with the guest's function tracer on in the functions that we probe.
@@ -259,9 +259,29 @@ fn two_vcpus_a_cpu_that_goes_offline_clears_no_protection() {
 
 #[test]
 fn two_vcpus_switches_equal_the_guests_sched_switch_trace() {
-    let run = &*TWO_VCPUS;
+    assert_switches_equal_sched_switch(&TWO_VCPUS, 10_000);
+}
+
+#[test]
+#[ignore = "it is slow: scripts/test-long runs it"]
+fn long_a_hundred_thousand_inline_switches_equal_sched_switch_under_pti() {
+    let scratch = Scratch::default();
+    scratch.compile("workload.c", "workload", &["-static", "-pthread"]);
+    let mut flags =
+        vec!["--probes=inline", "--cpus=2", "--cmdline=pti=on", "--env=FTRACE_ROUNDS=51000"];
+    flags.push("--env=FTRACE_FILTER=*_task* switch_mm* do_exit __mmdrop");
+    let run = Recording::of(
+        &scratch,
+        record_program(&scratch, &flags, &["./workload", "ftrace", "machine"]),
+    );
+    assert_switches_equal_sched_switch(&run, 100_000);
+    assert_eq!(guest_output::line(&run.output, "machine").number("pti"), 1);
+    assert!(run.events("switch").all(|switch| switch["mechanism"] == "inline"));
+}
+
+fn assert_switches_equal_sched_switch(run: &Recording, at_least: usize) {
     let theirs = guest_output::lines(&run.output, "switch");
-    assert!(theirs.len() >= 10_000, "{} switches", theirs.len());
+    assert!(theirs.len() >= at_least, "{} switches", theirs.len());
     for cpu in 0..2 {
         let theirs: Vec<_> = theirs
             .iter()
@@ -384,7 +404,9 @@ fn a_kernel_that_panics_ends_the_run_with_its_message() {
         let flags = [probes, "--cmdline=panic=0 loglevel=5", "-e", "probe:do_populate_rootfs"];
         let flags = if source == "probe" { &flags[..] } else { &flags[..2] };
         let ran = record_program(&scratch, flags, &["sh", "-c", &script]);
-        ran.expect(123).saying("panicked: sysrq triggered crash").saying("before the next VM exit");
+        ran.expect(123)
+            .saying("panicked: sysrq triggered crash")
+            .saying("before the next probe or sample");
         // The probed function was freed with the rest of the kernel's boot code.
         assert_eq!(scratch.report()["exact"], source == "probe");
         let crashes = scratch.events("crash");

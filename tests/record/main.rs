@@ -12,6 +12,7 @@ mod failures;
 mod freestanding;
 mod guest_output;
 mod hostile;
+mod inline;
 mod library;
 mod linux;
 mod logging;

@@ -26,6 +26,9 @@ port=$(echo /dev/vport*p1)
 exec 3<> "$port"
 echo ready >&3
 $b cpio -idu <&3 2> /dev/null
+# The emulator runs `rep movsb` a byte at a time, and a page fault costs as much as copying the page.
+tunables=glibc.cpu.x86_rep_movsb_threshold=0x7fffffff:glibc.cpu.x86_rep_stosb_threshold=0x7fffffff
+export GLIBC_TUNABLES=$tunables:glibc.malloc.mmap_threshold=0x1000000:glibc.malloc.trim_threshold=0x1000000
 GUESTSCOPE_IS_EMULATED_HOST=1 exec /guestscope <&3
 "#;
 

@@ -1,19 +1,28 @@
 //! What a vCPU's thread does at each exit while it is being recorded.
 
+use super::side_memory::tsc_offset;
 use super::sources::{self, SampleTimer, SharedSteps, SourceError, VcpuSource, VcpuStop, VmExits};
-use crate::capture::{EventClass, Next, ProbeChange, Recorder, VcpuTraceState, events};
+use crate::capture::{EventClass, Next, OsConfig, ProbeChange, Recorder, VcpuTraceState, events};
 use crate::probe::{self, Hook, Mechanism, Probe};
 use crate::trace::{CrashKind, GuestText, Kind, Source, Trigger};
 use crate::vmm::signals::{ThreadId, Wake};
 use crate::vmm::{Exit, Halt, Vcpu};
-use crate::x86::VirtAddr;
+use crate::x86::{PhysMemory, VirtAddr};
 use std::{sync::Arc, time::Duration, time::Instant};
 
 /// Without samples, a vCPU is still stopped this often for its VM exits to be read.
 const EXITS_PERIOD: Duration = Duration::from_millis(20);
 
+const OUT_BYTES: u64 = 2;
+/// How often the guest's TSC, which it can set, is compared with the host's.
+const TSC_PERIOD: Duration = Duration::from_millis(250);
+
 pub struct VcpuTracer {
     pub recorder: Arc<Recorder>,
+    /// Those that the guest would not have taken without the recording.
+    pub exits: u64,
+    /// Only the first vCPU's TSC is read, and only for inline probes.
+    tsc_due: Option<Instant>,
     state: VcpuTraceState,
     handler: ExitHandler,
     _timer: Option<SampleTimer>,
@@ -41,9 +50,12 @@ impl VcpuTracer {
         let stop_period = period.or(config.wants(EventClass::VmExit).then_some(EXITS_PERIOD));
         let timer = stop_period.map(|period| SampleTimer::start(thread, period, vcpus));
         vcpu.choose_registers(config.sampling.intr_regs)?;
+        let is_linux = matches!(recorder.os, OsConfig::Linux(_));
         let mut tracer = Self {
             _timer: timer.transpose().map_err(SourceError::Timer)?,
             recorder: recorder.clone(),
+            exits: 0,
+            tsc_due: (vcpu.index() == 0 && config.wants_inline() && is_linux).then(Instant::now),
             state: VcpuTraceState::new(vcpu.index(), config),
             handler: ExitHandler {
                 period_ns: period.map_or(0, |period| period.as_nanos() as u64),
@@ -70,8 +82,15 @@ impl VcpuTracer {
         if !vcpu.is_started() {
             return Ok(Next::default());
         }
+        if let Some(due) = self.tsc_due.as_mut().filter(|due| Instant::now() >= **due)
+            && let Some((offset, error)) = tsc_offset(vcpu)
+        {
+            *due = Instant::now() + TSC_PERIOD;
+            self.recorder.correct_tsc(offset, error);
+        }
         let host = self.recorder.host;
-        self.at_stop(vcpu, |handler, stop| {
+        let mut is_ours = false;
+        let next = self.at_stop(vcpu, |handler, stop| {
             handler.on_exit(stop, exit)?;
             let exit_ns = match exit {
                 Exit::Debug { .. } => host.debug_register_ns.or(host.patch_ns),
@@ -80,8 +99,16 @@ impl VcpuTracer {
                 _ => host.patch_ns.filter(|_| !stop.hits.is_empty()),
             };
             stop.cx.state.tracer_ns += exit_ns.unwrap_or(0);
+            is_ours = match exit {
+                Exit::Interrupted(wakes) => {
+                    wakes.contains(Wake::Timer) || wakes.contains(Wake::Counter)
+                }
+                _ => exit_ns.is_some(),
+            };
             Ok(())
-        })
+        });
+        self.exits += u64::from(is_ours);
+        next
     }
 
     pub fn on_console_crash(
@@ -99,7 +126,8 @@ impl VcpuTracer {
 
     /// We have kept the vCPU from running since `then`.
     pub fn paused_since(&mut self, then: Instant) {
-        self.state.tracer_ns += (then.elapsed().as_nanos() as u64).min(self.recorder.now_ns());
+        let ns = (then.elapsed().as_nanos() as u64).min(self.recorder.now_ns());
+        self.recorder.charge(&mut self.state, ns);
     }
 
     /// The recording ends. `vcpu` is paused.
@@ -122,7 +150,8 @@ impl VcpuTracer {
             source.before_stop(&self.recorder, &mut self.state);
         }
         self.recorder.at_stop(&mut self.state, vcpu.state(), vcpu.is_started(), |cx, os| {
-            let mut stop = VcpuStop { cx, vcpu, os, hits: <_>::default(), emulated: None };
+            let in_stub = cx.memory.probed_place(cx.cpu.rip).is_some();
+            let mut stop = VcpuStop { cx, vcpu, os, hits: <_>::default(), emulated: None, in_stub };
             work(&mut self.handler, &mut stop)
         })
     }
@@ -131,6 +160,9 @@ impl VcpuTracer {
 impl ExitHandler {
     fn on_exit(&mut self, stop: &mut VcpuStop<'_>, exit: &Exit) -> Result<(), SourceError> {
         let probe = match exit {
+            Exit::UnclaimedOut { port: probe::PORT } if stop.in_stub => {
+                stop.cx.probes.at_trap(Mechanism::Inline, &stop.cx.cpu)
+            }
             Exit::UnclaimedOut { port: probe::PORT } => {
                 stop.cx.probes.at_trap(Mechanism::Patch, &stop.cx.cpu)
             }
@@ -143,6 +175,12 @@ impl ExitHandler {
             self.on_probe(stop, probe)?;
         }
         match *exit {
+            // The stub's time is ours. That of an exit from it has been counted already.
+            Exit::Interrupted(wakes) if stop.in_stub && wakes.contains(Wake::Timer) => {
+                if resume_ip.is_none_or(|out| stop.cx.cpu.rip.wrapping_sub(out) > OUT_BYTES) {
+                    stop.cx.state.tracer_ns += self.period_ns;
+                }
+            }
             // A tick that finds the guest where we let it go fell due in our own time.
             Exit::Interrupted(wakes)
                 if wakes.contains(Wake::Timer)
@@ -171,13 +209,19 @@ impl ExitHandler {
     /// Delivers the probe's hits, and carries out the instruction that it displaced.
     fn on_probe(&mut self, stop: &mut VcpuStop<'_>, probe: &Probe) -> Result<(), SourceError> {
         let site = probe.bytes().start;
-        stop.cx.cpu.rip = site;
+        let trap_ip = std::mem::replace(&mut stop.cx.cpu.rip, site);
+        stop.cx.mechanism = if stop.in_stub { Mechanism::Inline } else { probe.mechanism };
         stop.hits.extend(probe.hits(&stop.cx.cpu, stop.cx.memory));
         if stop.hits.iter().any(|hit| matches!(hit.hook, Hook::Panic | Hook::Vpanic | Hook::Oops)) {
             self.flush(stop)?;
         }
         for hit in &stop.hits {
             events::on_hit(&mut stop.cx, stop.os, stop.vcpu, hit);
+        }
+        // A stub goes on to the displaced instructions itself.
+        if stop.in_stub {
+            self.resume_ip = Some(trap_ip);
+            return Ok(());
         }
         if probe.emulate(&mut stop.cx.cpu, stop.cx.memory).is_ok() {
             stop.emulated = Some(site);

@@ -10,6 +10,7 @@ mod queries;
 mod ready;
 mod recording;
 mod selftest;
+mod side_memory;
 pub mod sources;
 mod supervisor;
 mod traps;

@@ -1,7 +1,7 @@
 //! Answers the requests that look inside a guest, beside its memory and with its vCPUs paused.
 
 use super::debugger::Debugger;
-use super::vcpu_threads::{Paused, VcpuThreads};
+use super::vcpu_threads::VcpuThreads;
 use crate::backend::{BackendError, Query, QueryReply, replies};
 use crate::capture::OsConfig;
 use crate::guest::dump::DumpHeader;
@@ -10,7 +10,7 @@ use crate::guest::linux::{FindError, Kernel, resident};
 use crate::image::Blob;
 use crate::probe::Mechanisms;
 use crate::target::{PatchedMemory, Target};
-use crate::x86::{CpuState, MemoryError, PhysAddr, PhysMemory, VirtAddr};
+use crate::x86::{CpuState, MemoryError, PhysAddr, PhysMemory, ProbedPlace, VirtAddr};
 use serde_bytes::ByteBuf;
 use std::{ops::Range, sync::Arc, time::Instant};
 
@@ -27,6 +27,10 @@ impl<M: PhysMemory> PhysMemory for PausedGuest<'_, M> {
 
     fn ram(&self) -> Vec<Range<u64>> {
         self.memory.ram()
+    }
+
+    fn probed_place(&self, ip: u64) -> Option<ProbedPlace> {
+        self.memory.probed_place(ip)
     }
 }
 
@@ -45,10 +49,6 @@ pub struct QueryHandler {
     linux: Result<Kernel, FindError>,
     pauses: u32,
     pub debugger: Debugger,
-}
-
-fn registers(paused: &mut Paused<'_>) -> Vec<CpuState> {
-    paused.slots.iter_mut().map(|slot| slot.vcpu.state()).collect()
 }
 
 impl QueryHandler {
@@ -72,6 +72,7 @@ impl QueryHandler {
                 return replies::answer(&answer, start.elapsed());
             }
             Query::Pause => {
+                let _paused = threads.pause_outside_stubs(&*self.memory);
                 self.pauses += 1;
                 threads.request_pause();
             }
@@ -97,7 +98,7 @@ impl QueryHandler {
                 return Ok(replies::physical(&*self.memory, &ranges).map_err(InspectError::from)?);
             }
             Query::Registers => {
-                return Ok(QueryReply::Registers(registers(&mut threads.pause())));
+                return Ok(QueryReply::Registers(threads.pause().registers()));
             }
             Query::SetRegisters(index, cpu) => {
                 let mut paused = threads.pause();
@@ -132,8 +133,8 @@ impl QueryHandler {
         threads: &VcpuThreads,
         work: impl FnOnce(&Inspector) -> Result<T, InspectError>,
     ) -> Result<T, BackendError> {
-        let mut paused = threads.pause();
-        let guest = PausedGuest { memory: &*self.memory, vcpus: registers(&mut paused) };
+        let mut paused = threads.pause_outside_stubs(&*self.memory);
+        let guest = PausedGuest { memory: &*self.memory, vcpus: paused.registers() };
         let mut profile = None;
         match &self.os {
             OsConfig::Linux(layout) => {

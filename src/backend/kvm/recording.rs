@@ -8,6 +8,7 @@ use crate::backend::BackendError;
 use crate::backend::attach::{OwnExits, host_traces_exits};
 use crate::backend::error::KvmLimit;
 use crate::capture::{EventClass, Recorder};
+use crate::trace::{GuestText, Notice, TRACER_EXITS};
 use crate::util::LogError;
 use crate::vmm::Vm;
 use crate::x86::VirtAddr;
@@ -43,11 +44,11 @@ impl Recording {
         let first = &mut paused.slots[0].vcpu;
         if let Some(entry @ 1..) = first.read_msr(MSR_LSTAR)? {
             self.recorder.find_running_kernel(&first.state(), VirtAddr(entry))?;
-            if let Some(recorder) = Arc::get_mut(&mut self.recorder) {
-                recorder.restart_clock();
-            }
         }
         self.apply_changes(paused)?;
+        if let Some(recorder) = Arc::get_mut(&mut self.recorder) {
+            recorder.restart_clock();
+        }
         let steps = SharedSteps::default();
         let vcpus = paused.slots.len();
         let mut vm_exits = self.watch_exits(paused)?.into_iter();
@@ -83,7 +84,7 @@ impl Recording {
 
     /// Makes the changes to probes that vCPUs have asked for.
     pub fn apply_changes(&mut self, paused: &mut Paused<'_>) -> Result<(), BackendError> {
-        self.recorder.apply_changes()?;
+        self.recorder.apply_changes(&paused.registers())?;
         let probes = self.recorder.breakpoints();
         for slot in &mut paused.slots {
             let slot = &mut **slot;
@@ -94,12 +95,15 @@ impl Recording {
 
     /// Takes the probes out and ends the trace, even if a part of that fails.
     pub fn stop(mut self, paused: &mut Paused<'_>) -> Result<(), BackendError> {
-        let mut finished = Ok(());
+        let (mut finished, mut exits) = (Ok(()), 0);
         for slot in &mut paused.slots {
             if let Some(tracer) = slot.tracer.take() {
+                exits += tracer.exits;
                 finished = finished.and(tracer.finish(&mut slot.vcpu));
             }
         }
+        let value = GuestText::from(&exits.to_string());
+        self.recorder.notice(Notice::Fact { name: TRACER_EXITS.into(), value });
         self.recorder.finish();
         self.apply_changes(paused)?;
         Ok(finished?)

@@ -79,6 +79,23 @@ impl TestVm {
         Some(times[ROUNDS / 2])
     }
 
+    /// What a `mov rax, cr4` takes, from loops with and without some. The quickest round counts.
+    fn time_cr4_read(&mut self) -> Option<u64> {
+        const READS: usize = 4;
+        self.vcpu.set_debug(DebugSetup::default()).ok()?;
+        let mut time = |reads: usize| {
+            let code = [[0x0f, 0x20, 0xe0].repeat(reads), probe::patch_bytes(2)].concat();
+            let back = 0u8.wrapping_sub(code.len() as u8 + 2);
+            self.load(&[&code[..], &[0xeb, back]].concat());
+            let round = |_| {
+                let start = Instant::now();
+                next_exit(&mut self.vcpu).map(|_| start.elapsed().as_nanos() as u64)
+            };
+            (0..ROUNDS / 3).filter_map(round).min()
+        };
+        Some(time(READS)?.saturating_sub(time(0)?) / READS as u64)
+    }
+
     /// The code is on a page that the guest has not touched, so the first step meets a nested page
     /// fault. Bochs before 2.8 takes any such exit for the end of the step.
     fn step(&mut self) -> bool {
@@ -148,8 +165,15 @@ impl Capabilities {
         let (step, linux) = (test_vm.step(), test_vm.linux());
         // A back end that emulates ring 0 steps in its emulator, which never sees ring 3.
         let steps_programs = step && linux;
-        let mechanisms =
-            Mechanisms { patch_ns, debug_register_ns, steps_kernel: step, steps_programs };
+        // Only Linux has inline probes, whose stubs read CR4.
+        let cr4_read_ns = if linux { test_vm.time_cr4_read().unwrap_or(0) } else { 0 };
+        let mechanisms = Mechanisms {
+            patch_ns,
+            debug_register_ns,
+            cr4_read_ns,
+            steps_kernel: step,
+            steps_programs,
+        };
         let capabilities = Self { mechanisms, linux, xsetbv: !linux || test_vm.xsetbv() };
         drop_in_background(test_vm);
         Ok(capabilities)

@@ -4,10 +4,13 @@ use super::forwarder::{self, ForwarderCommand};
 use super::queries::QueryHandler;
 use super::recording::Recording;
 use super::selftest;
+use super::side_memory::SideMemoryOwner;
 use super::vcpu_threads::{SupervisorMessage, VcpuThreads};
 use crate::backend::error::KvmLimit;
 use crate::backend::handle::Call;
-use crate::backend::{BackendError, ExitReason, Fault, Launch, Message, Reply, Request, Settings};
+use crate::backend::{
+    BackendError, ExitReason, Fault, Launch, Message, Query, Reply, Request, Settings,
+};
 use crate::capture::{self, CaptureConfig, Recorder};
 use crate::probe::Mechanisms;
 use crate::target::PatchedMemory;
@@ -34,6 +37,7 @@ pub struct Supervisor {
     host: Mechanisms,
     settings: Settings,
     recording: Option<Recording>,
+    side_memory: SideMemoryOwner,
     panic: Option<GuestText>,
     crashed_vcpu: u16,
     deadline: Option<Instant>,
@@ -64,6 +68,7 @@ impl Supervisor {
             host,
             settings,
             recording: None,
+            side_memory: SideMemoryOwner::default(),
             panic: None,
             crashed_vcpu: 0,
             deadline: None,
@@ -174,6 +179,11 @@ impl Supervisor {
                 self.start_capture(*config)?
             }
             Request::Query(query) => {
+                // A debugger would step into the stubs, and miss breakpoints on what they displace.
+                if let (Query::Resume(_), Some(recording)) = (&query, &self.recording) {
+                    let _paused = self.threads.pause();
+                    recording.recorder.stop_inline();
+                }
                 return self.queries.answer(query, &self.threads).map(Reply::Query);
             }
             Request::StopCapture => self.stop_capture()?,
@@ -247,9 +257,12 @@ impl Supervisor {
         if self.recording.is_some() {
             return Err(BackendError::AlreadyRecording);
         }
-        let mut paused = self.threads.pause();
+        let mut paused = self.threads.pause_outside_stubs(&*self.memory);
         let os = self.settings.os.clone();
+        let (first, vcpus) = (&paused.slots[0].vcpu, paused.slots.len());
+        let offer = self.side_memory.offer((&config, &os), &self.vm, first, vcpus);
         let recorder = Recorder::start(config, os, self.host, self.memory.clone())?;
+        recorder.offer_side_memory(offer);
         let recording = Recording::start(recorder, &self.vm, &mut paused)?;
         self.forward(ForwarderCommand::Drain(Some(recording.recorder.clone())));
         self.recording = Some(recording);

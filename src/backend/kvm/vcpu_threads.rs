@@ -11,12 +11,17 @@ use crate::util::{LogError, lock, spawn};
 use crate::vmm::devices::Bus;
 use crate::vmm::signals::{ThreadId, Wake};
 use crate::vmm::{Exit, Halt, Vcpu, Vm, confine_this_thread};
+use crate::x86::{CpuState, PhysMemory};
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
-use std::time::Instant;
+use std::time::{Duration, Instant};
+
+/// How often, and for how long, a vCPU is let run to leave a stub.
+const STUB_ATTEMPTS: usize = 20;
+const STUB_WAIT: Duration = Duration::from_micros(500);
 
 /// What the supervisor is told. With all but a call and a panic, the sender has paused the vCPUs.
 pub enum SupervisorMessage {
@@ -79,6 +84,10 @@ impl Paused<'_> {
         for slot in &self.slots {
             slot.vcpu.fd().kvmclock_ctrl().log_error("tell kvmclock of the pause");
         }
+    }
+
+    pub fn registers(&mut self) -> Vec<CpuState> {
+        self.slots.iter_mut().map(|slot| slot.vcpu.state()).collect()
     }
 
     pub fn thread_ids(&self) -> Vec<ThreadId> {
@@ -153,6 +162,22 @@ impl VcpuThreads {
         self.request_pause();
         self.0.bus.device_gate.wait_until_idle();
         Paused { threads: self, slots: self.0.slots.iter().map(lock).collect() }
+    }
+
+    /// The same, at a moment when each vCPU is in the guest's own code and not in a probe's stub.
+    /// That fails only if they are paused already, or do almost nothing else.
+    pub fn pause_outside_stubs(&self, memory: &dyn PhysMemory) -> Paused<'_> {
+        for _ in 0..STUB_ATTEMPTS {
+            let was_paused = self.0.is_paused();
+            let mut paused = self.pause();
+            let is_in_stub = |cpu: &CpuState| memory.probed_place(cpu.rip).is_some();
+            if was_paused || !paused.registers().iter().any(is_in_stub) {
+                return paused;
+            }
+            drop(paused);
+            std::thread::sleep(STUB_WAIT);
+        }
+        self.pause()
     }
 
     /// From the next resume on, only this vCPU runs, or with `None` all do.

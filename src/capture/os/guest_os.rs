@@ -4,9 +4,10 @@
 use crate::capture::context::Running;
 use crate::capture::queue::EventQueue;
 use crate::capture::seen::{SeenHit, SeenTask, TaskScan};
-use crate::capture::{CaptureConfig, Context, ProbeChange};
+use crate::capture::{CaptureConfig, Context, ProbeChange, VcpuTraceState};
 use crate::guest::linux::{BtfTypes, PtRegs};
 use crate::guest::unwind::{self, KernelChain, LiveStack};
+use crate::probe::inline::{NotInline, PlacedStub, Rings, SideMemory};
 use crate::probe::{FixedCode, Ftrace, Hit, ProbeSpec};
 use crate::target::PatchedMemory;
 use crate::trace::{Crash, CrashKind, Frame, GuestText, Kind, Notice, Source, SymbolId, Task};
@@ -15,6 +16,22 @@ use crate::x86::{
 };
 use std::ops::Range;
 use std::sync::Arc;
+
+/// Patches that may become inline probes. All vCPUs are paused.
+pub struct InlineRequest<'a> {
+    pub side: Arc<SideMemory>,
+    /// Each with its site.
+    pub patches: &'a [(u64, Vec<ProbeSpec>)],
+    pub vcpus: &'a [CpuState],
+    /// As in [`crate::probe::inline::StubConfig`].
+    pub cr4_period: Option<u32>,
+}
+
+pub struct InlineOutcome {
+    /// That of the probed function.
+    pub name: String,
+    pub stub: Result<PlacedStub, NotInline>,
+}
 
 pub trait GuestOs: Send {
     /// The probes to begin with, in the order in which they get debug registers. `unlimited` says
@@ -38,6 +55,24 @@ pub trait GuestOs: Send {
     fn on_hit(&mut self, _: &mut Context<'_>, _: &Hit) -> Option<()> {
         None
     }
+
+    /// Whether jumps to stubs may be put in the kernel's code by now.
+    fn takes_stubs(&self) -> bool {
+        false
+    }
+
+    /// Readies side memory for this kernel's stubs.
+    fn start_inline(&mut self, _: &Context<'_>, _: &InlineRequest<'_>) -> Result<Rings, NotInline> {
+        Err(NotInline::Layout)
+    }
+
+    /// Writes a stub for each patch that has any use for one.
+    fn place_stubs(&mut self, _: &mut Context<'_>, _: &InlineRequest<'_>) -> Vec<InlineOutcome> {
+        Vec::new()
+    }
+
+    /// Tells the stubs what the stop of this vCPU has changed.
+    fn update_stubs(&mut self, _: &VcpuTraceState) {}
 
     /// The vCPU sets the entry point of system calls.
     fn on_lstar_write(&mut self, _: &mut Context<'_>, _entry: VirtAddr) {}

@@ -4,6 +4,6 @@ mod guest_os;
 mod linux;
 mod profile;
 
-pub use guest_os::{GuestOs, UnknownOs};
+pub use guest_os::{GuestOs, InlineOutcome, InlineRequest, UnknownOs};
 pub use linux::{LinuxOs, function_checker, probe_capabilities};
 pub use profile::ProfiledOs;

@@ -30,7 +30,7 @@ pub struct CaptureArgs {
     /// Samples per second on each vCPU; 0 for none [default: 997, or 199 inside a VM and on the emulated host; less if many vCPUs share a processor]
     #[arg(short = 'F', long = "freq", value_name = "HZ", value_parser = clap::value_parser!(u32).range(..=i64::from(MAX_HZ)))]
     frequency: Option<u32>,
-    /// How to set the breakpoints that record switches and other events
+    /// How to place the probes that record switches and other events
     #[arg(long, value_enum, default_value_t, ignore_case = true)]
     probes: ProbePolicy,
     /// Keep samples, system calls, faults and probe hits only of processes with these names, and their children

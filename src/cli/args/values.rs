@@ -35,9 +35,10 @@ value_enum!(HostChoice {
 });
 
 value_enum!(ProbePolicy {
-    Auto "auto" "Use the probe mechanisms that work on this host",
+    Auto "auto" "Inline probes on Linux, and otherwise the mechanisms that work on this host",
+    Inline "inline" "On Linux, record most events inside the guest, with no exit; the rest use patches",
     DebugRegs "debug-regs" "Only debug registers: four probes at most, and the guest's memory is untouched",
-    Patch "patch" "Only patches: any number of probes, visible to the guest",
+    Patch "patch" "Only patches: each event is an exit, and the guest can see them",
     None "none" "No probes: only samples, so times and counts are estimates",
 });
 

@@ -234,11 +234,7 @@ impl Kernel {
     }
 
     /// What the GS base is while the kernel runs on its CPU number `cpu`.
-    pub(super) fn per_cpu_base(
-        &self,
-        memory: &dyn PhysMemory,
-        cpu: usize,
-    ) -> Result<VirtAddr, ReadError> {
+    pub fn per_cpu_base(&self, memory: &dyn PhysMemory, cpu: usize) -> Result<VirtAddr, ReadError> {
         match self.per_cpu_offsets {
             Some(offsets) => Ok(self.space(memory).pointer(offsets + cpu as u64 * 8)?),
             // Without CONFIG_SMP, per-CPU variables are plain ones.
@@ -288,6 +284,11 @@ impl Kernel {
         };
         let root = self.tables.root;
         (self.tables.translate(memory, base + root.0) == Ok(root)).then_some(base)
+    }
+
+    /// From a CPU's GS base to the pointer to the task that it runs.
+    pub fn current_task_offset(&self) -> Option<u64> {
+        Some(self.current_task?.0)
     }
 
     /// Where the pointer to the task that runs on CPU number `cpu` lies.

@@ -24,6 +24,12 @@ impl PtRegs {
     /// Where RIP, CS, RFLAGS, RSP and SS start, which the processor pushes.
     pub const RIP: u64 = 16 * 8;
     pub const RFLAGS: u64 = 18 * 8;
+    pub const ORIG_AX: u64 = 15 * 8;
+
+    /// None for a register that is not saved.
+    pub fn offset(reg: Reg) -> Option<u64> {
+        Some(8 * Self::ORDER.iter().position(|&slot| slot == Some(reg))? as u64)
+    }
 
     pub fn read(
         memory: &(impl PhysMemory + ?Sized),
@@ -37,7 +43,7 @@ impl PtRegs {
 
     /// None for a register that is not saved.
     pub fn get(&self, reg: Reg) -> Option<u64> {
-        let word = self.0[Self::ORDER.iter().position(|&slot| slot == Some(reg))?];
+        let word = self.0[Self::offset(reg)? as usize / 8];
         // FRED keeps more in the upper bits of the selectors.
         Some(if matches!(reg, Reg::Cs | Reg::Ss) { word & 0xffff } else { word })
     }
@@ -49,7 +55,7 @@ impl PtRegs {
 
     /// The number of the system call; -1 for an interrupt.
     pub fn orig_ax(&self) -> u64 {
-        self.0[15]
+        self.0[Self::ORIG_AX as usize / 8]
     }
 
     pub fn is_from_user(&self) -> bool {

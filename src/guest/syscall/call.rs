@@ -9,7 +9,8 @@ use std::{borrow::Cow, sync::LazyLock};
 
 /// The newest calls, which the `syscalls` crate lacks. Both ABIs number them alike.
 const NEWEST: [(u32, &str); 3] = [(470, "listns"), (471, "rseq_slice_yield"), (472, "fchroot")];
-const NUMBERS: u32 = 512;
+/// No call has a number as high.
+pub const NUMBERS: u32 = 512;
 const SOCKETCALL: u32 = syscalls::x86::Sysno::socketcall as u32;
 
 /// A call's name, which is empty if it has none, and its row.
@@ -70,7 +71,7 @@ pub fn name(abi: Abi, number: u32) -> Cow<'static, str> {
 
 impl Type {
     /// How many registers an argument of this type takes.
-    fn registers(&self, abi: Abi) -> usize {
+    pub(super) fn registers(&self, abi: Abi) -> usize {
         match self {
             Self::SavedMask(_) | Self::Restarted => 0,
             Self::Offset(Split::OnI386) => by_abi([1, 2], abi),

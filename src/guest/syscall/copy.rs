@@ -1,7 +1,7 @@
 //! Copies the memory that a call's arguments point to, and the names of its descriptors' files.
 //! Nothing is turned into text here.
 
-use super::call::{self, Call};
+use super::call::{self, Argument, Call};
 use super::extent::{MAX_ITEMS, Scope, control_messages, iovecs, set_bits};
 use super::types::{Format, Record, Type, When, Width, by_abi};
 use crate::trace::{Abi, Copied, GuestText, SyscallEnter, SyscallExit};
@@ -95,6 +95,22 @@ pub fn copy_entry(
 }
 
 impl Reading {
+    /// Whether the call's return can add anything to its result.
+    pub fn has_more(&self) -> bool {
+        let is_output = |argument: &Argument| match *argument.kind {
+            Type::Pointer(When::Entry, _) => false,
+            Type::Pointer(When::Changed(_), _) => argument.value != 0,
+            Type::Pointer(_, kind) => argument.value != 0 && !kind.is_left_out(self.limit),
+            _ => false,
+        };
+        self.unread_memory
+            || !self.unread_paths.is_empty()
+            || !self.late_paths.is_empty()
+            || self.late.is_some()
+            || self.call.returns_descriptor()
+            || self.call.arguments.iter().any(is_output)
+    }
+
     /// Reads the input that was not in memory at entry, unless the call has `written` over it.
     /// The process must still have the address space that it had then.
     pub fn read_late(&mut self, process: &dyn Process, written: &[Range<u64>]) {

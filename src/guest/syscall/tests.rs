@@ -178,3 +178,56 @@ fn any_call_prints_as_plain_text_whose_start_needs_no_return() {
         assert!(whole.iter().all(|byte| matches!(byte, b' '..=b'~')), "{text}");
     }
 }
+
+/// A process that may be asked for nothing but the file of one descriptor.
+struct OnlyFile(Option<i32>);
+
+impl Process for OnlyFile {
+    fn read(&self, address: u64, _: &mut [u8]) -> Option<()> {
+        self.string(address, 0).map(drop)
+    }
+
+    fn string(&self, address: u64, _: usize) -> Option<Vec<u8>> {
+        assert_eq!(address, 0);
+        None
+    }
+
+    fn file(&self, descriptor: i32) -> Option<GuestText> {
+        assert_eq!(Some(descriptor), self.0);
+        Some("pipe:[1]".into())
+    }
+}
+
+/// An inline probe records such a call without an exit, and it is then decoded with a limit of zero.
+#[test]
+fn a_call_needs_no_more_than_its_needs_say() {
+    let mut random = Random(3);
+    let mut without_exit = BTreeSet::new();
+    for (number, limit) in (0..NUMBERS).flat_map(|number| [(number, 0), (number, DEFAULT_BYTES)]) {
+        let needs = Needs::of(number, limit);
+        if needs.more || needs.descriptors.count_ones() > 1 {
+            continue;
+        }
+        without_exit.insert((name(Abi::X86_64, number), needs.pointers, limit));
+        for _ in 0..40 {
+            let mut value = || [random.next() % 20, random.next()][random.below(4) / 3];
+            let registers =
+                std::array::from_fn(|at| if needs.pointers >> at & 1 == 0 { value() } else { 0 });
+            let process =
+                OnlyFile(needs.descriptors.checked_ilog2().map(|at| registers[at as usize] as i32));
+            let call = (Abi::X86_64, number);
+            let (entry, reading) = copy_entry(&process, call, &registers, 0, limit);
+            let kept =
+                std::array::from_fn(|at| if at < needs.registers { registers[at] } else { 0 });
+            let (decoded, _) = copy_entry(&process, call, &kept, 0, 0);
+            assert!(entry == decoded && !reading.has_more(), "{entry:?}");
+            assert_eq!(reading.finish(&process, 1, true), SyscallExit::plain(1), "{entry:?}");
+        }
+    }
+    for expected in [("getppid", 0, 32), ("mmap", 0, 32), ("read", 0, 0), ("read", 2, 32)] {
+        assert!(
+            without_exit.contains(&(expected.0.into(), expected.1, expected.2)),
+            "{expected:?}"
+        );
+    }
+}

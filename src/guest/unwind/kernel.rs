@@ -136,7 +136,13 @@ impl KernelUnwinder {
     ) -> KernelChain {
         let mut found = KernelChain { chain: Chain { frames: Vec::new(), cut: true }, user: None };
         let mut visited = Vec::new();
-        while let Some(ip) = registers.get(Reg::Rip) {
+        while let Some(mut ip) = registers.get(Reg::Rip) {
+            // A stub calls nothing, and counts as a part of the function that jumped to it.
+            if !after_call && let Some(place) = memory.probed_place(ip) {
+                ip = place.ip;
+                let top = registers.get(Reg::Rsp).map(|top| top.wrapping_add(place.stack_bytes));
+                registers.set(Reg::Rsp, top);
+            }
             let place = (ip, registers.get(Reg::Rsp));
             let wild = after_call && !CODE.contains(&ip);
             if wild || visited.len() == MAX_FRAMES || visited.contains(&place) {

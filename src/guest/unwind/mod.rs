@@ -15,7 +15,7 @@ pub use orc::OrcTable;
 pub use program::{Code, StackCopy, by_call_frames, by_frame_pointer, skipped_caller};
 
 use crate::guest::linux::resident;
-use crate::x86::{CpuState, PageTable, PhysMemory, Reg, RegValues, VirtAddr};
+use crate::x86::{CpuState, PageTable, PhysMemory, ProbedPlace, Reg, RegValues, VirtAddr};
 
 /// The most frames that one walk returns.
 pub const MAX_FRAMES: usize = 512;
@@ -95,6 +95,11 @@ impl From<&RegValues> for Registers {
 pub trait Stack {
     /// The little-endian value of `size` bytes, at most eight, at `address`.
     fn word(&self, address: u64, size: u8) -> Option<u64>;
+
+    /// As [`PhysMemory::probed_place`].
+    fn probed_place(&self, _ip: u64) -> Option<ProbedPlace> {
+        None
+    }
 }
 
 /// The stack of a machine that stands still, read through its page tables.
@@ -109,5 +114,9 @@ impl<M: PhysMemory + ?Sized> Stack for LiveStack<'_, M> {
         let wanted = bytes.get_mut(..size.into())?;
         resident::read(self.tables, self.memory, VirtAddr(address), wanted).ok()?;
         Some(u64::from_le_bytes(bytes))
+    }
+
+    fn probed_place(&self, ip: u64) -> Option<ProbedPlace> {
+        self.memory.probed_place(ip)
     }
 }

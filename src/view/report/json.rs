@@ -79,6 +79,7 @@ fn totals<'a>(report: &Report<'a>) -> Fields<'a> {
         "lost" => analysis.findings.lost,
         "truncated" => !analysis.ended,
         "tracer_ns" => analysis.tracer_ns(),
+        "tracer_exits" => analysis.findings.tracer_exits(),
         "switches" => analysis.switches(&total),
         "cr3_switches" => analysis.cr3_switches(),
         "samples" => total.samples,

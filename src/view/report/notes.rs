@@ -136,8 +136,8 @@ pub(super) fn methods(analysis: &Analysis) -> Vec<&'static str> {
 
 const WARM_NOTE: &str = "The guest started warm, so its boot is not in the trace.";
 
-const UNSEEN_WRITES_NOTE: &str = "WP, SMEP, SMAP and NXE are watched after boot. An inline write to them \
-    is missed if it is undone before the next VM exit.";
+const UNSEEN_WRITES_NOTE: &str = "WP, SMEP, SMAP and NXE are watched after boot. A direct write to them \
+    is missed if it is undone before the next probe or sample.";
 
 fn protection_cleared(analysis: &Analysis, seen: &ProtectionCleared) -> String {
     let (bit, time, vcpu) = (seen.bit, timestamp(seen.time_ns), seen.vcpu);

@@ -26,6 +26,7 @@ pub const FIELDS: &[&str] = &[
     "time_ns",
     "vcpu",
     "source",
+    "mechanism",
     "cr3",
     "pid",
     "tid",
@@ -162,6 +163,9 @@ pub fn all<'a>(view: EventView<'a>) -> Fields<'a> {
         ("tid", analysis.catalog.thread(context).map(|thread| thread.task.tid).into()),
         ("name", analysis.catalog.name(context).into()),
     ]);
+    if let Some(mechanism) = event.mechanism {
+        all.push(("mechanism", mechanism.name().into()));
+    }
     if let Some(pid) = process.and_then(|process| process.container_pid) {
         all.push(("container_pid", pid.into()));
     }

@@ -33,6 +33,8 @@ const ACPI_POWER_OFF: u8 = 1 << 5 | acpi::SLEEP_TYPE_OFF << 2;
 pub struct Bus {
     vm: Arc<VmFd>,
     memory: Arc<Memory>,
+    /// It is only kept here, for as long as any vCPU can run.
+    pub side_memory: std::sync::OnceLock<Arc<Memory>>,
     uart: Mutex<Uart>,
     vga: Mutex<Vga>,
     cmos: Mutex<Cmos>,
@@ -77,6 +79,7 @@ impl Bus {
             uart: Mutex::new(Uart::new(vm.clone())),
             vm,
             memory,
+            side_memory: Default::default(),
             vga: Mutex::default(),
             cmos: Mutex::new(Cmos::new(config.memory)),
             fw_cfg: Mutex::new(FwCfg::new(config)),

@@ -60,7 +60,7 @@ impl VcpuSource for Counters {
                 true if !counter.spec.covers(stop.cx.cpu.in_user_mode()) => continue,
                 true => overflows.last,
             };
-            if stop.cx.is_selected() {
+            if stop.cx.is_selected() && !stop.in_stub {
                 let sample = stop.sample(Trigger::Event(*index), period, false);
                 stop.cx.emit(Source::Sample, Kind::Sample(sample));
             }

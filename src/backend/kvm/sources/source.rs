@@ -31,6 +31,8 @@ pub struct VcpuStop<'a> {
     pub hits: SmallVec<[Hit; 1]>,
     /// The address of the probed instruction that we carried out at this exit.
     pub emulated: Option<u64>,
+    /// Whether the vCPU stands in the stub of an inline probe.
+    pub in_stub: bool,
 }
 
 impl VcpuStop<'_> {

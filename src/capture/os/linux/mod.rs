@@ -5,6 +5,7 @@ mod capabilities;
 mod crash;
 mod exec;
 mod functions;
+mod inline;
 mod modules;
 mod os;
 mod printf;

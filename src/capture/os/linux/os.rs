@@ -1,6 +1,7 @@
 //! One running Linux kernel, as a [`GuestOs`].
 
 use super::functions::{self, KernelCode};
+use super::inline::{Inline, Placement};
 use super::modules::Modules;
 use super::programs::{FunctionSearch, Process, Programs};
 use super::seen_tasks::SeenTasks;
@@ -9,12 +10,13 @@ use super::tasks::{Departure, Tasks};
 use super::{crash, exec, signals, sleeps, specs, syscalls, wakeups};
 use crate::capture::config::MAX_MATCHES;
 use crate::capture::context::Running;
-use crate::capture::os::guest_os::root_of;
+use crate::capture::os::guest_os::{InlineOutcome, InlineRequest, root_of};
 use crate::capture::queue::EventQueue;
 use crate::capture::seen::{SeenHit, SeenTask, TaskScan};
-use crate::capture::{CaptureConfig, Context, EventClass, GuestOs, ProbeChange};
+use crate::capture::{CaptureConfig, Context, EventClass, GuestOs, ProbeChange, VcpuTraceState};
 use crate::guest::linux::{BtfTypes, Feature, KERNEL_MAP, Kernel, PtRegs, TurnedOff};
 use crate::guest::unwind::{KernelChain, LinuxStacks};
+use crate::probe::inline::{NotInline, Rings};
 use crate::probe::{self, FixedCode, Ftrace, Hit, Hook, ProbeSpec, SyscallEntry};
 use crate::target::PatchedMemory;
 use crate::trace::{CrashKind, Kind, Notice, Source, SymbolId, Task};
@@ -44,7 +46,9 @@ pub struct LinuxOs {
     deferred: Vec<ProbeSpec>,
     /// Those that wait until the kernel has adapted its code to the processor.
     until_fixed: Vec<ProbeSpec>,
+    is_fixed: bool,
     code: KernelCode,
+    inline: Option<Inline>,
     scheduler: sleeps::Scheduler,
     preempt_count: Option<wakeups::PreemptCount>,
     booted: bool,
@@ -94,7 +98,9 @@ impl LinuxOs {
             entry_code,
             deferred: Vec::new(),
             until_fixed: Vec::new(),
+            is_fixed: false,
             code: KernelCode::default(),
+            inline: None,
             booted,
             missed_call: false,
         }
@@ -177,7 +183,7 @@ impl LinuxOs {
         }
         let waits = |spec: &mut ProbeSpec| waiting.contains(&(spec.hook, spec.name.clone()));
         self.until_fixed = specs.extract_if(.., waits).collect();
-        if !self.until_fixed.is_empty() {
+        if !self.until_fixed.is_empty() || config.wants_inline() {
             specs.extend(specs::in_kernel(&self.kernel, "copy_process", Hook::CodeFixed));
         }
         specs
@@ -219,7 +225,9 @@ impl LinuxOs {
         let Some((caller, open)) = self.tasks.open_call(cx) else { return };
         let saved = syscalls::saved_registers(cx, hit, entry);
         *open = saved.as_ref().and_then(|saved| syscalls::on_entry(cx, caller, entry, saved));
-        if saved.is_none() && !self.missed_call {
+        if let Some((_, frame)) = saved {
+            self.tasks.note_frame(cx, frame);
+        } else if !self.missed_call {
             self.missed_call = true;
             let text =
                 "system calls are missing: their handler's argument is not a user-mode pt_regs";
@@ -247,7 +255,8 @@ impl LinuxOs {
                 cx.changes.push(ProbeChange::DisarmHook(hit.hook));
                 ProbeChange::Arm(std::mem::take(&mut self.deferred))
             }
-            Hook::CodeFixed if !self.until_fixed.is_empty() => {
+            Hook::CodeFixed if !self.is_fixed => {
+                self.is_fixed = true;
                 cx.changes.push(ProbeChange::DisarmHook(hit.hook));
                 let specs = std::mem::take(&mut self.until_fixed);
                 ProbeChange::ArmDeferred(self.in_fixed_code(specs, cx.memory))
@@ -295,8 +304,13 @@ impl GuestOs for LinuxOs {
             named.extend(specs::in_kernel(&self.kernel, "free_initmem", Hook::InitFree));
         }
         let has_tasks = || self.kernel.tasks(memory).is_ok_and(|tasks| !tasks.is_empty());
-        if self.booted || has_tasks() {
+        self.is_fixed = self.booted || has_tasks();
+        if self.is_fixed {
             named = self.in_fixed_code(named, memory);
+            // A kprobe that is there already, and switched off, must not come to lie in a jump.
+            if unlimited && config.wants_inline() {
+                named.extend(specs::in_kernel(&self.kernel, "arch_arm_kprobe", Hook::Kprobe));
+            }
         } else if unlimited {
             named = self.defer_until_fixed(named, config, memory);
         }
@@ -368,6 +382,41 @@ impl GuestOs for LinuxOs {
         Some(())
     }
 
+    fn takes_stubs(&self) -> bool {
+        self.is_fixed
+    }
+
+    fn start_inline(
+        &mut self,
+        cx: &Context<'_>,
+        request: &InlineRequest<'_>,
+    ) -> Result<Rings, NotInline> {
+        let placement =
+            Placement { kernel: &self.kernel, preempt_count: self.preempt_count, request };
+        let (inline, rings) = placement.start(cx, &mut self.tasks)?;
+        self.inline = Some(inline);
+        Ok(rings)
+    }
+
+    fn place_stubs(
+        &mut self,
+        cx: &mut Context<'_>,
+        request: &InlineRequest<'_>,
+    ) -> Vec<InlineOutcome> {
+        let Some(config) = self.inline.as_ref().map(|inline| inline.config) else {
+            return Vec::new();
+        };
+        let kernel = self.kernel.clone();
+        Placement { kernel: &kernel, preempt_count: self.preempt_count, request }
+            .place(cx, self, config)
+    }
+
+    fn update_stubs(&mut self, vcpu: &VcpuTraceState) {
+        if let Some(inline) = &mut self.inline {
+            inline.slots.store(&mut self.tasks, vcpu);
+        }
+    }
+
     /// A CPU that comes online writes it too. Only the thread that boots a kernel has its stack
     /// inside that kernel's image.
     fn on_lstar_write(&mut self, cx: &mut Context<'_>, entry: VirtAddr) {
@@ -433,7 +482,11 @@ impl GuestOs for LinuxOs {
         if cx.cpu.in_user_mode() {
             self.note_booted(cx.queue);
         }
-        self.tasks.identify(cx)
+        cx.running = self.tasks.identify(cx);
+        if let Some(inline) = &mut self.inline {
+            inline.slots.load(&mut self.tasks, cx);
+        }
+        cx.running
     }
 
     fn recognise(&mut self, cx: &mut Context<'_>, seen: &SeenTask) {

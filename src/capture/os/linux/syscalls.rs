@@ -5,10 +5,11 @@ use crate::capture::Context;
 use crate::guest::linux::{Kernel, PtRegs};
 use crate::guest::syscall::{self, Process, Reading};
 use crate::probe::{Hit, SyscallEntry};
-use crate::trace::{Abi, GuestText, Kind, Source};
+use crate::trace::{Abi, GuestText, Kind, Source, SyscallExit};
 use crate::x86::{PhysAddr, Reg, VirtAddr};
 
-const ARGUMENTS_64: [Reg; 6] = [Reg::Rdi, Reg::Rsi, Reg::Rdx, Reg::R10, Reg::R8, Reg::R9];
+pub(super) const ARGUMENTS_64: [Reg; 6] =
+    [Reg::Rdi, Reg::Rsi, Reg::Rdx, Reg::R10, Reg::R8, Reg::R9];
 const ARGUMENTS_32: [Reg; 6] = [Reg::Rbx, Reg::Rcx, Reg::Rdx, Reg::Rsi, Reg::Rdi, Reg::Rbp];
 
 /// A call that a task has entered and not yet left.
@@ -16,9 +17,20 @@ pub(super) struct OpenCall {
     abi: Abi,
     /// The address of its `pt_regs`, where the result will be.
     frame: VirtAddr,
-    /// The address space that its pointers are in, which an exec replaces.
-    root: PhysAddr,
-    reading: Reading,
+    /// What is still to be read, with the address space that it is in, which an exec replaces.
+    reading: Option<(Reading, PhysAddr)>,
+}
+
+impl OpenCall {
+    /// A 64-bit call of whose return only the result is recorded.
+    pub fn plain(frame: VirtAddr) -> Self {
+        Self { abi: Abi::X86_64, frame, reading: None }
+    }
+
+    /// None unless it is such a call.
+    pub fn plain_frame(&self) -> Option<VirtAddr> {
+        (self.abi == Abi::X86_64 && self.reading.is_none()).then_some(self.frame)
+    }
 }
 
 /// The running task.
@@ -96,12 +108,15 @@ pub(super) fn on_entry(
     let process = Stopped(caller, cx);
     let (call, reading) = syscall::copy_entry(&process, (abi, number), &args, stack, config.bytes);
     cx.emit(Source::Probe, Kind::SyscallEnter(Box::new(call)));
-    Some(OpenCall { abi, frame: *frame, root: cx.cpu.page_table().root, reading })
+    let reading = reading.has_more().then(|| (reading, cx.cpu.page_table().root));
+    Some(OpenCall { abi, frame: *frame, reading })
 }
 
 /// An exec has paged in its arguments, and is about to give up the memory that they are in.
 pub(super) fn before_exec(cx: &Context<'_>, caller: Caller<'_>, call: &mut OpenCall) {
-    call.reading.read_late(&Stopped(caller, cx), &[]);
+    if let Some((reading, _)) = &mut call.reading {
+        reading.read_late(&Stopped(caller, cx), &[]);
+    }
 }
 
 pub(super) fn on_return(cx: &mut Context<'_>, caller: Caller<'_>, call: OpenCall) -> Option<()> {
@@ -112,7 +127,10 @@ pub(super) fn on_return(cx: &mut Context<'_>, caller: Caller<'_>, call: OpenCall
         (Abi::I386, errno @ -4095..0) => errno.into(),
         (Abi::I386, _) => (raw as u32).into(),
     };
-    let exit = call.reading.finish(&Stopped(caller, cx), ret, tables.root == call.root);
+    let exit = match call.reading {
+        Some((reading, root)) => reading.finish(&Stopped(caller, cx), ret, tables.root == root),
+        None => SyscallExit::plain(ret),
+    };
     cx.emit(Source::Probe, Kind::SyscallExit(exit));
     Some(())
 }

@@ -14,8 +14,8 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 pub(super) const TASK_RUNNING: u32 = 0;
-const TASK_DEAD: u32 = 0x80;
-const TASK_WAKING: u32 = 0x200;
+pub(super) const TASK_DEAD: u32 = 0x80;
+pub(super) const TASK_WAKING: u32 = 0x200;
 const PF_IO_WORKER: u32 = 0x10;
 /// The exits that are remembered for io_uring's threads, which end just after their process's own.
 const RECENT_EXITS: usize = 256;
@@ -29,8 +29,10 @@ pub(super) struct CachedTask {
     pub mm: u64,
     pub name: [u8; NAME_BYTES],
     pub run_delay: Option<u64>,
-    voluntary_switches: Option<u64>,
-    call: Option<OpenCall>,
+    pub voluntary_switches: Option<u64>,
+    pub call: Option<OpenCall>,
+    /// Where its last system call saved its registers.
+    pub frame: Option<VirtAddr>,
     /// Where `get_signal` puts the `siginfo` of the signal that it takes.
     taken_signal: Option<VirtAddr>,
 }
@@ -93,6 +95,12 @@ impl Tasks {
         Some((caller, &mut cached.call))
     }
 
+    pub(super) fn note_frame(&mut self, cx: &Context<'_>, frame: VirtAddr) {
+        if let Some(known) = cx.running.and_then(|running| self.table.get_mut(running.address)) {
+            known.extra.frame = Some(frame);
+        }
+    }
+
     pub(super) fn taken_signal(&mut self, cx: &Context<'_>) -> Option<&mut Option<VirtAddr>> {
         Some(&mut self.table.get_mut(cx.running?.address)?.extra.taken_signal)
     }
@@ -136,6 +144,7 @@ impl Tasks {
         check_name: bool,
     ) -> Option<Running> {
         let layout = self.kernel.layout.as_ref()?;
+        self.table.mark_changed(address);
         let Some(known) = self.table.get_mut(address) else {
             return self.add(cx, address, MAX_ANCESTORS);
         };
@@ -221,6 +230,7 @@ impl Tasks {
                 .task_voluntary_switches
                 .and_then(|offset| memory.read_u64(place + offset).ok()),
             call: None,
+            frame: None,
             taken_signal: None,
         };
         let TaskInfo { pid, tid, comm, root, bits, container_pid, .. } = info;

@@ -14,7 +14,7 @@ use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, OpKi
 const WAKER: &str = "try_to_wake_up";
 /// From a tracepoint's label to its call there are about 60.
 const TRACEPOINT_BYTES: usize = 160;
-const JUMPS: [u8; 2] = [0xe9, 0xeb];
+pub const JUMPS: [u8; 2] = [0xe9, 0xeb];
 /// In `preempt_count`.
 const SERVING_SOFTIRQ: u32 = 1 << 8;
 /// Four bits of it count hard interrupts and NMIs.
@@ -100,8 +100,8 @@ fn task_register(kernel: &Kernel, memory: &dyn PhysMemory, label: JumpLabel) -> 
 #[derive(Clone, Copy)]
 pub struct PreemptCount {
     /// From the CPU's GS base.
-    address: VirtAddr,
-    interrupt_bits: u32,
+    pub address: VirtAddr,
+    pub interrupt_bits: u32,
 }
 
 impl PreemptCount {
