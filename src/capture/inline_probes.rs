@@ -19,7 +19,8 @@ const NAMES_SHOWN: usize = 5;
 
 pub struct InlineProbes {
     side: Arc<SideMemory>,
-    pub tsc: Tsc,
+    tsc: Tsc,
+    has_tsc_moved: bool,
     cr4_read_ns: u64,
     /// None until a kernel has stubs.
     pub rings: Option<Rings>,
@@ -29,7 +30,14 @@ pub struct InlineProbes {
 
 impl InlineProbes {
     pub fn new(side: Arc<SideMemory>, tsc: Tsc, host: Mechanisms) -> Self {
-        Self { side, tsc, cr4_read_ns: host.cr4_read_ns, rings: None, is_stopped: false }
+        Self {
+            side,
+            tsc,
+            has_tsc_moved: false,
+            cr4_read_ns: host.cr4_read_ns,
+            rings: None,
+            is_stopped: false,
+        }
     }
 
     /// The stubs for those of `patches` that can have one. All `vcpus` are paused.
@@ -62,6 +70,23 @@ impl InlineProbes {
         let outcomes = os.place_stubs(cx, &request);
         report_exiting(cx.config, &outcomes, cx.queue);
         outcomes.into_iter().filter_map(|outcome| outcome.stub.ok()).collect()
+    }
+
+    /// Records are timed by the first vCPU's TSC, which all others should share. The guest can set
+    /// them, and KVM moves them on a host whose own is unstable.
+    pub fn compare_tsc(&mut self, vcpu: u16, offset: u64, error: u64, queue: &mut EventQueue) {
+        let microsecond = u64::from(self.tsc.khz / 1000);
+        let difference = (offset.wrapping_sub(self.tsc.offset) as i64).unsigned_abs();
+        let has_moved =
+            difference > error.saturating_add(self.tsc.error).saturating_add(microsecond);
+        if vcpu == 0 && (has_moved || error < self.tsc.error) {
+            (self.tsc.offset, self.tsc.error) = (offset, error);
+        }
+        if has_moved && self.rings.is_some() && !std::mem::replace(&mut self.has_tsc_moved, true) {
+            let text = "the guest's TSC has jumped or differs between vCPUs, so inline events can be up \
+                to 20 ms off, and out of order across vCPUs; --probes patch does not use the TSC";
+            queue.notice(Notice::Warning(text.into()));
+        }
     }
 
     /// Our time that the next record of `vcpu` is to carry.

@@ -167,12 +167,11 @@ impl Recorder {
         }
     }
 
-    /// The guest's TSC has been found to be this far from the host's, give or take `error`.
-    pub fn correct_tsc(&self, offset: u64, error: u64) {
-        if let Some(inline) = &mut lock(&self.shared).inline
-            && (offset.wrapping_sub(inline.tsc.offset) as i64).unsigned_abs() > error
-        {
-            inline.tsc.offset = offset;
+    /// The TSC of `vcpu` has been found to be this far from the host's, give or take `error`.
+    pub fn compare_tsc(&self, vcpu: u16, offset: u64, error: u64) {
+        let Shared { inline, queue, .. } = &mut *lock(&self.shared);
+        if let Some(inline) = inline {
+            inline.compare_tsc(vcpu, offset, error, queue);
         }
     }
 

@@ -16,6 +16,8 @@ use rustc_hash::FxHashMap;
 use std::mem::offset_of;
 use zerocopy::IntoBytes;
 
+/// Without `process` events, no task is seen to end.
+const MAX_ROOTS: usize = 1 << 17;
 const DAMAGED: &str = "the guest has written to the rings of the inline probes";
 const LOST: &str = "their records were damaged, and more may be missing";
 const CONTRADICTED: &str = "the records of the inline probes contradict a sample or an exit, so \
@@ -26,11 +28,15 @@ const CONTRADICTED: &str = "the records of the inline probes contradict a sample
 struct VcpuView {
     task: Option<TaskId>,
     root: Option<u64>,
+    /// The tracer's time that no event has carried yet.
+    tracer_ns: u64,
 }
 
 #[derive(Default)]
 pub struct RingDecoder {
     vcpus: FxHashMap<u16, VcpuView>,
+    /// Those of the tasks that have not ended.
+    roots: FxHashMap<TaskId, u64>,
     /// How many of each have been described.
     tasks: u32,
     symbols: u32,
@@ -135,12 +141,24 @@ impl RingDecoder {
             }
             Kind::Cr3 { .. } => vcpu.root = event.cr3.filter(|_| event.source == Source::Probe),
             Kind::Sample(sample) if sample.at.user => {
-                return agree(vcpu.task, event.task) && agree(vcpu.root, event.cr3);
+                // A task that runs a virtual machine is also seen with that machine's roots.
+                let own_root = event.task.and_then(|task| self.roots.get(&task).copied());
+                let root = event.cr3.filter(|_| event.cr3 == own_root);
+                return agree(vcpu.task, event.task) && agree(vcpu.root, root);
             }
-            Kind::Fork { .. } | Kind::Exec(_) | Kind::Exit(_) | Kind::SyscallEnter(_) => {
+            Kind::Exit(_) => {
+                event.task.and_then(|task| self.roots.remove(&task));
                 return agree(vcpu.task, event.task);
             }
-            Kind::Task(task) => self.tasks = self.tasks.max(task.id.0.saturating_add(1)),
+            Kind::Fork { .. } | Kind::Exec(_) | Kind::SyscallEnter(_) => {
+                return agree(vcpu.task, event.task);
+            }
+            Kind::Task(task) => {
+                self.tasks = self.tasks.max(task.id.0.saturating_add(1));
+                if let Some(root) = task.root.filter(|_| self.roots.len() < MAX_ROOTS) {
+                    self.roots.insert(task.id, root);
+                }
+            }
             Kind::Symbol(symbol) => self.symbols = self.symbols.max(symbol.id.0.saturating_add(1)),
             Kind::Notice(notice) if **notice == Notice::KernelEnded => self.vcpus.clear(),
             Kind::Notice(notice) => self.is_inexact |= matches!(**notice, Notice::Inexact(_)),
@@ -156,7 +174,8 @@ impl RingDecoder {
         let mut damaged = 0;
         for ring in &contents.rings {
             damaged += u64::from(ring.bad_head);
-            let (mut age, mut tracer_ns) = (u64::MAX, ring.tracer_ns);
+            let mut age = u64::MAX;
+            let mut tracer_ns = ring.tracer_ns + self.vcpus.entry(ring.vcpu).or_default().tracer_ns;
             for record in records(ring) {
                 let event =
                     record.and_then(|record| Some((self.event(&record, ring)?, record.tsc)));
@@ -170,6 +189,7 @@ impl RingDecoder {
                     events.push((age, event));
                 }
             }
+            self.vcpus.entry(ring.vcpu).or_default().tracer_ns = tracer_ns;
         }
         if damaged > 0 && !std::mem::replace(&mut self.has_damage, true) {
             self.give_up(DAMAGED, out);

@@ -18,7 +18,7 @@ fn decode(data: &[u8]) -> Vec<Event> {
         container_pid: None,
         name: None,
         role: TaskRole::User,
-        root: None,
+        root: Some(0x3000),
         bits: Some(64),
     };
     let rings = vec![VcpuRecords { bytes: data.into(), ..VcpuRecords::default() }];
@@ -96,7 +96,9 @@ mod tests {
 
     #[test]
     fn a_sample_of_another_task_or_root_contradicts_the_records() {
-        for (task, root, agrees) in [(1, 0x5000, true), (0, 0x5000, false), (1, 0x3000, false)] {
+        for (task, root, agrees) in
+            [(1, 0x5000, true), (0, 0x5000, false), (1, 0x3000, false), (1, 0x9000, true)]
+        {
             let mut events = decode(records().as_bytes());
             assert_eq!(events[2].mechanism, Some(Mechanism::Inline));
             let kind = Kind::Sample(sample(Frame { ip: 1, symbol: None, user: true }, 0, root));

@@ -21,7 +21,7 @@ pub struct VcpuTracer {
     pub recorder: Arc<Recorder>,
     /// Those that the guest would not have taken without the recording.
     pub exits: u64,
-    /// Only the first vCPU's TSC is read, and only for inline probes.
+    /// None without inline probes.
     tsc_due: Option<Instant>,
     state: VcpuTraceState,
     handler: ExitHandler,
@@ -55,7 +55,7 @@ impl VcpuTracer {
             _timer: timer.transpose().map_err(SourceError::Timer)?,
             recorder: recorder.clone(),
             exits: 0,
-            tsc_due: (vcpu.index() == 0 && config.wants_inline() && is_linux).then(Instant::now),
+            tsc_due: (config.wants_inline() && is_linux).then(Instant::now),
             state: VcpuTraceState::new(vcpu.index(), config),
             handler: ExitHandler {
                 period_ns: period.map_or(0, |period| period.as_nanos() as u64),
@@ -86,7 +86,7 @@ impl VcpuTracer {
             && let Some((offset, error)) = tsc_offset(vcpu)
         {
             *due = Instant::now() + TSC_PERIOD;
-            self.recorder.correct_tsc(offset, error);
+            self.recorder.compare_tsc(vcpu.index(), offset, error);
         }
         let host = self.recorder.host;
         let mut is_ours = false;

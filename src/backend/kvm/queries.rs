@@ -117,7 +117,10 @@ impl QueryHandler {
             Query::Write { scope, address, bytes } => {
                 self.write(threads, scope, address, &bytes)?
             }
-            Query::Interrupt => self.debugger.interrupt(threads),
+            Query::Interrupt => {
+                let _paused = threads.pause_outside_stubs(&*self.memory);
+                self.debugger.interrupt(threads);
+            }
             Query::Resume(resume) => self.debugger.resume(threads, &resume)?,
             Query::Poll => {
                 return Ok(self.debugger.stop.map_or(QueryReply::Nothing, QueryReply::Stop));

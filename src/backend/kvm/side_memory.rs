@@ -31,7 +31,8 @@ impl SideMemoryOwner {
             return Err("the guest's processor has no RDTSCP");
         }
         let khz = vcpu.fd().get_tsc_khz().ok().filter(|&khz| khz > 0);
-        let tsc = khz.zip(tsc_offset(vcpu)).map(|(khz, (offset, _))| Tsc { offset, khz });
+        let tsc =
+            khz.zip(tsc_offset(vcpu)).map(|(khz, (offset, error))| Tsc { offset, error, khz });
         let tsc = tsc.ok_or("KVM does not give the guest's TSC")?;
         if self.0.is_none() {
             let memory = vm.add_side_memory(layout::WRITABLE, layout::size(vcpus));

@@ -11,6 +11,8 @@ use std::sync::atomic::{Ordering, fence};
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Tsc {
     pub offset: u64,
+    /// The most by which the offset can be wrong.
+    pub error: u64,
     pub khz: u32,
 }
 

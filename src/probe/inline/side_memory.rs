@@ -7,6 +7,7 @@ use crate::target::{PatchedMemory, PhysMemoryMut};
 use crate::util::{LogError, lock};
 use crate::x86::paging::{self, LARGE, PRESENT};
 use crate::x86::{PageTable, PhysAddr, PhysMemory, VirtAddr};
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -29,7 +30,8 @@ struct Code {
     generation: u32,
     /// In order of address.
     used: Vec<Range<u64>>,
-    /// There is no room below this.
+    /// Where the search for room goes on. Room is used again as late as can be, since a thread that
+    /// is about to end is on no list, and may yet have been preempted in a stub.
     next: u64,
 }
 
@@ -89,38 +91,43 @@ impl SideMemory {
     pub fn new_generation(
         &self,
         memory: &PatchedMemory,
-        interrupted: impl FnOnce() -> Option<Vec<u64>>,
+        interrupted: impl FnOnce() -> Option<BTreeSet<u64>>,
     ) -> u32 {
         let code = &mut *lock(&self.code);
         if !code.used.is_empty()
             && let Some(interrupted) = interrupted()
         {
-            let is_free = |stub: &mut Range<u64>| !interrupted.iter().any(|ip| stub.contains(ip));
+            let is_free = |stub: &mut Range<u64>| interrupted.range(stub.clone()).next().is_none();
             for stub in code.used.extract_if(.., is_free) {
                 memory.forget_stub(&stub);
             }
         }
-        code.next = BASE;
         code.generation = code.generation.checked_add(1).unwrap_or(1);
         code.generation
     }
 
     /// The address of room for a stub of `length` bytes.
     pub(super) fn reserve(&self, length: u64) -> Result<u64, NotInline> {
-        let Code { used, next, .. } = &mut *lock(&self.code);
+        let code = &mut *lock(&self.code);
         let length = length.next_multiple_of(STUB_ALIGNMENT);
-        let mut position = used.partition_point(|stub| stub.end <= *next);
-        while let Some(stub) = used.get(position).filter(|stub| stub.start < *next + length) {
-            *next = stub.end;
+        let found =
+            code.room_from(code.next.max(BASE), length).or_else(|| code.room_from(BASE, length));
+        let (position, start) = found.ok_or(NotInline::NoRoom)?;
+        code.next = start + length;
+        code.used.insert(position, start..code.next);
+        Ok(start)
+    }
+}
+
+impl Code {
+    /// The first gap of `length` bytes from `start` on: its position in `used`, and its address.
+    fn room_from(&self, mut start: u64, length: u64) -> Option<(usize, u64)> {
+        let mut position = self.used.partition_point(|stub| stub.end <= start);
+        while let Some(stub) = self.used.get(position).filter(|stub| stub.start < start + length) {
+            start = stub.end;
             position += 1;
         }
-        let start = *next;
-        if start + length > BASE + CODE_END {
-            return Err(NotInline::NoRoom);
-        }
-        *next += length;
-        used.insert(position, start..*next);
-        Ok(start)
+        (start + length <= BASE + CODE_END).then_some((position, start))
     }
 }
 
@@ -132,13 +139,11 @@ mod tests {
     fn a_stub_in_which_a_task_stands_is_not_written_over() {
         let ram = || Arc::new(Mutex::new(Vec::new()));
         let (side, memory) = (SideMemory::new(ram(), PhysAddr(0), 1), PatchedMemory::new(ram()));
-        let reserve = |lengths: [u64; 3]| lengths.map(|it| side.reserve(it).unwrap() - BASE);
-        side.new_generation(&memory, || Some(Vec::new()));
-        assert_eq!(reserve([100, 64, 64]), [0, 128, 192]);
-        side.new_generation(&memory, || Some(vec![BASE + 130]));
-        assert_eq!(reserve([64, 100, 64]), [0, 192, 320]);
+        let reserve = |length| side.reserve(length).map(|start| start - BASE);
+        assert_eq!([100, 64, 64].map(reserve), [Ok(0), Ok(128), Ok(192)]);
+        side.new_generation(&memory, || Some([BASE + 130].into()));
+        assert_eq!([CODE_END - 256, 128, 64].map(reserve), [Ok(256), Ok(0), Ok(192)]);
         side.new_generation(&memory, || None);
-        assert_eq!(reserve([100, 64, 64]), [384, 512, 576]);
-        assert_eq!(side.reserve(CODE_END), Err(NotInline::NoRoom));
+        assert_eq!(reserve(64), Err(NotInline::NoRoom));
     }
 }

@@ -88,6 +88,13 @@ impl Placement<'_> {
         for (site, specs) in self.request.patches {
             let Some((spec, action)) = specs.iter().find_map(|it| Some((it, action(cx, it)?)))
             else {
+                let is_frequent =
+                    |it: &&ProbeSpec| matches!(it.hook, Hook::Switch | Hook::Function(_));
+                let refuse = |it: &ProbeSpec| InlineOutcome {
+                    name: it.name.clone(),
+                    stub: Err(NotInline::NeedsHost),
+                };
+                outcomes.extend(specs.iter().find(is_frequent).map(refuse));
                 continue;
             };
             let mut place = || {
@@ -97,7 +104,9 @@ impl Placement<'_> {
                 let displaced = self.displace(cx, os, *site, spec.hook)?;
                 let is_entered = displaced.instructions.len() > 1
                     && match &*interrupted {
-                        Some(addresses) => addresses.iter().any(|&ip| displaced.has_inside(ip)),
+                        Some(found) => {
+                            found.range(displaced.bytes.clone()).any(|&ip| displaced.has_inside(ip))
+                        }
                         None if can_be_interrupted(spec.hook) => true,
                         None => vcpus.iter().any(|cpu| displaced.has_inside(cpu.rip)),
                     };
