@@ -8,7 +8,7 @@ pub use inspect::LINE;
 /// Panics if the bytes show a fault.
 pub type Drive = fn(&[u8]);
 
-pub const TARGETS: [(&str, Drive); 12] = [
+pub const TARGETS: &[(&str, Drive)] = &[
     ("control_socket", inspect::control_socket),
     ("core_file", inspect::core_file),
     ("elf_file", |data| _ = guest::symbols::fuzz::exercise(data)),
