@@ -5,6 +5,7 @@ pub mod expression;
 pub mod inspect;
 pub mod linux;
 pub mod profile;
+pub mod spelling;
 pub mod symbols;
 pub mod syscall;
 pub mod types;

@@ -68,6 +68,21 @@ pub struct Prototype {
     pub result: TypeId,
 }
 
+/// One step of a type as the source has it, typedefs and qualifiers included.
+#[derive(Debug, Clone)]
+pub enum Declaration {
+    /// Such as `int` or `void`; `?` for what is not understood.
+    Base(String),
+    /// `struct`, `union` or `enum`, with a name that may be empty.
+    Tagged(&'static str, String),
+    Typedef(String, TypeId),
+    Qualified(&'static str, TypeId),
+    Pointer(TypeId),
+    Array(TypeId, u64),
+    /// The result and the parameters, of which a void one stands for `...`.
+    Function(TypeId, Vec<TypeId>),
+}
+
 /// How many typedefs, arrays or anonymous members may lie inside each other.
 pub const MAX_NESTING: u32 = 16;
 
@@ -79,4 +94,33 @@ pub trait Types {
     /// The structure or union with this name.
     fn record(&self, name: &str) -> Option<TypeId>;
     fn prototype(&self, function: &str) -> Option<Prototype>;
+    fn declaration(&self, id: TypeId) -> Declaration;
+    /// The names and values of an enumeration, also behind a typedef. Other types have none.
+    fn enumerators(&self, id: TypeId) -> Vec<(String, i64)>;
+    /// The typedef, enumeration or base type with this name.
+    fn named(&self, name: &str) -> Option<TypeId>;
+    /// The type of a global variable.
+    fn variable(&self, name: &str) -> Option<TypeId>;
+}
+
+/// The size of any type that has one, also of an array.
+pub fn size_of_type(types: &dyn Types, mut of_type: Type) -> Option<u64> {
+    let mut count = 1u64;
+    for _ in 0..MAX_NESTING {
+        let Type::Array { element, length } = of_type else { break };
+        count = count.checked_mul(length)?;
+        of_type = types.get(element);
+    }
+    count.checked_mul(of_type.bytes()?)
+}
+
+/// The type that `id` is, without its typedefs and qualifiers.
+pub fn underlying(types: &dyn Types, mut id: TypeId) -> TypeId {
+    for _ in 0..MAX_NESTING {
+        match types.declaration(id) {
+            Declaration::Typedef(_, inner) | Declaration::Qualified(_, inner) => id = inner,
+            _ => break,
+        }
+    }
+    id
 }

@@ -3,7 +3,7 @@
 use super::{boot, inspect, rings, trace_file};
 use crate::{guest, image, pt};
 
-pub use inspect::LINE;
+pub use inspect::{LINE, kdump_file};
 
 /// Panics if the bytes show a fault.
 pub type Drive = fn(&[u8]);
@@ -14,6 +14,7 @@ pub const TARGETS: &[(&str, Drive)] = &[
     ("elf_file", |data| _ = guest::symbols::fuzz::exercise(data)),
     ("initrd", |data| _ = image::each_initrd_file(data, &mut |_, _| Ok(()))),
     ("kallsyms", inspect::kallsyms),
+    ("kdump_file", kdump_file),
     ("multiboot", boot::multiboot),
     ("page_walk", inspect::page_walk),
     ("perf_data", pt::fuzz::perf_data),

@@ -4,7 +4,7 @@ use crate::backend::{Frame, kvm::PausedGuest};
 use crate::guest::dump::Core;
 use crate::guest::inspect::{Answer, Inspector, Question, Scope, find_kernel, text};
 use crate::target::Target;
-use crate::x86::{CpuState, PageTable, PagingMode, VirtAddr, bits};
+use crate::x86::{CpuState, PageTable, PagingMode, PhysAddr, PhysMemory, VirtAddr, bits};
 
 fn ask_everything(target: &dyn Target) {
     let kernel = find_kernel(target, None);
@@ -15,6 +15,9 @@ fn ask_everything(target: &dyn Target) {
     let questions =
         [Registers, Processes, Modules, Log, Backtrace, Translate { address: address() }, read];
     let scoped = questions.iter().flat_map(|it| [(it, Scope::Machine), (it, Scope::Pid(1))]);
+    let print = Print { expression: "init_task".into() };
+    let layout = Type { name: "task_struct".into() };
+    let scoped = scoped.chain([&Check, &print, &layout].map(|it| (it, Scope::Machine)));
     for (question, scope) in scoped.chain([(&Maps, Scope::Pid(1))]) {
         if let Ok(answer) = Inspector::new(target, kernel.as_ref()).answer(question, scope) {
             let mut output = answer.to_json(None).into_bytes();
@@ -74,6 +77,18 @@ pub fn core_file(data: &[u8]) {
         core.record_bytes();
         ask_everything(&core);
     }
+}
+
+/// Unpacks the first pages of each run too, which no question about these bytes would reach.
+pub fn kdump_file(data: &[u8]) {
+    let Ok(core) = Core::parse(data) else { return };
+    for ram in core.ram().into_iter().take(64) {
+        for page in ram.step_by(4096).take(64) {
+            let is_read = core.read_u64(PhysAddr(page)).is_ok();
+            assert!(is_read || core.first_damaged().is_some() || data.starts_with(b"\x7fELF"));
+        }
+    }
+    ask_everything(&core);
 }
 
 /// Takes `data` as RAM with its root at zero, and its first words as addresses.

@@ -1,11 +1,16 @@
 //! A machine that can be read, and memory that can be written.
 
-use crate::x86::{CpuState, MemoryError, PhysAddr, PhysMemory};
+use crate::x86::{CpuState, MemoryError, PageTable, PhysAddr, PhysMemory};
 
 /// A machine that stands still.
 pub trait Target: PhysMemory {
     /// The registers of each vCPU, by index. None for a guest that another VMM has paused.
     fn vcpus(&self) -> &[CpuState];
+
+    /// The kernel's own page tables, where a dump names them.
+    fn kernel_tables(&self) -> Option<PageTable> {
+        None
+    }
 }
 
 /// The RAM of a running guest.

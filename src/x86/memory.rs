@@ -12,6 +12,17 @@ pub enum MemoryError {
     /// The page walk found no present entry.
     #[error("virtual address {0} is not mapped")]
     NotMapped(VirtAddr),
+    #[error("physical address {0} was left out of the dump")]
+    NotInDump(PhysAddr),
+    #[error("the dump's copy of physical address {0} is damaged")]
+    DamagedInDump(PhysAddr),
+}
+
+impl MemoryError {
+    /// Whether the guest itself could have read the address.
+    pub fn is_the_dumps_fault(self) -> bool {
+        matches!(self, Self::NotInDump(_) | Self::DamagedInDump(_))
+    }
 }
 
 /// The place in the guest's own code for which an address in a probe's stub stands.

@@ -1,6 +1,7 @@
 //! `--attach` and `list` on guests of a real QEMU, against the guests' own /proc and QEMU's monitor.
 
 pub mod bed;
+mod check;
 #[path = "../common/mod.rs"]
 pub mod common;
 mod inspect;

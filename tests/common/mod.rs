@@ -2,6 +2,7 @@
 //! A test declares it as `pub mod common;`, since none uses all of it.
 
 pub mod guest_shell;
+pub mod tampering;
 pub mod tmux;
 
 use serde_json::Value;
@@ -204,4 +205,10 @@ pub fn host_has(ability: &str, test: &str) -> bool {
 pub fn stock_kernel() -> &'static str {
     let check = host_check("emulated-host");
     check["file"].as_str().unwrap_or_else(|| panic!("no stock kernel: {check}"))
+}
+
+/// The bzImage of a series of Debian's kernels, such as 5.10 or newest.
+pub fn fetch_kernel(series: &str) -> String {
+    let fetch = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/fetch-kernel");
+    Scratch::default().tool(fetch, &[series]).stdout.trim().into()
 }

@@ -3,6 +3,7 @@
 
 #[path = "../common/mod.rs"]
 pub mod common;
+mod dump_formats;
 mod flight;
 mod format_v1;
 mod gdb;
@@ -12,5 +13,6 @@ mod process_memory;
 mod processes;
 mod qemu_dump;
 mod running;
+mod tampering;
 mod target;
 mod witness;

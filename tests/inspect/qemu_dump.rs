@@ -8,14 +8,14 @@ use std::os::unix::{fs::FileExt, net::UnixStream};
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 
-struct Qemu {
+pub struct Qemu {
     child: Child,
     monitor: BufReader<UnixStream>,
 }
 
 impl Qemu {
     /// Boots the program as init, and returns once it is ready.
-    fn boot(folder: &Path) -> Self {
+    pub fn boot(folder: &Path, kernel: &str, size: &str) -> Self {
         compile_inspected(folder, "init");
         succeed(
             Command::new("sh")
@@ -24,10 +24,11 @@ impl Qemu {
         );
         let mut child = Command::new("timeout")
             .current_dir(folder)
-            .args("300 qemu-system-x86_64 -accel tcg -cpu max -smp 2 -m 5G -nodefaults".split(' '))
+            .args("300 qemu-system-x86_64 -accel tcg -cpu max -nodefaults".split(' '))
+            .args(size.split(' '))
             .args("-display none -serial stdio -no-reboot -qmp unix:qmp,server,nowait".split(' '))
             .arg("-kernel")
-            .arg(crate::common::stock_kernel())
+            .arg(kernel)
             .args(["-initrd", "initrd", "-append"])
             .arg("console=ttyS0 quiet panic=-1 cryptomgr.notests pti=on")
             .stdin(Stdio::null())
@@ -43,7 +44,7 @@ impl Qemu {
         qemu
     }
 
-    fn execute(&mut self, command: &str, arguments: Value) -> Value {
+    pub fn execute(&mut self, command: &str, arguments: Value) -> Value {
         let request = json!({"execute": command, "arguments": arguments});
         self.monitor.get_mut().write_all(format!("{request}\n").as_bytes()).unwrap();
         let lines = self.monitor.by_ref().lines();
@@ -59,12 +60,13 @@ impl Qemu {
     }
 
     /// Stops the guest while a vCPU is in ring 3, and says which.
-    fn stop_in_user_mode(&mut self) -> usize {
+    pub fn stop_in_user_mode(&mut self) -> usize {
+        let vcpus = list(&self.execute("query-cpus-fast", json!({}))).len();
         let attempt = |_| {
             self.execute("cont", json!({}));
             std::thread::sleep(std::time::Duration::from_millis(50));
             self.execute("stop", json!({}));
-            (0..2).find(|&vcpu| self.ask(vcpu, "info registers").contains("CPL=3"))
+            (0..vcpus).find(|&vcpu| self.ask(vcpu, "info registers").contains("CPL=3"))
         };
         (0..100).find_map(attempt).expect("the program never ran")
     }
@@ -107,7 +109,7 @@ fn monitor_value(registers: &str, name: &str, index: usize) -> u64 {
 #[test]
 fn a_dump_by_qemu_agrees_with_its_monitor_and_the_guest() {
     let folder = tempfile::tempdir().unwrap();
-    let mut qemu = Qemu::boot(folder.path());
+    let mut qemu = Qemu::boot(folder.path(), crate::common::stock_kernel(), "-smp 2 -m 5G");
     let spinning = qemu.stop_in_user_mode();
     qemu.dump(folder.path());
     let has_vmcoreinfo = |file| {
@@ -147,6 +149,7 @@ fn a_dump_by_qemu_agrees_with_its_monitor_and_the_guest() {
     }
     dump.check_against_proc(&json!(1));
 
+    dump.check_is_clean(&["nxe", "lstar"]);
     dump.text("dump copy");
     assert!(has_vmcoreinfo("copy"));
     let copy = Target { folder: folder.path().into(), flags: ["--core", "copy"] };

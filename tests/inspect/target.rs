@@ -66,6 +66,23 @@ impl Target {
         bytes.split('\0').next().unwrap().to_owned()
     }
 
+    /// `inspect check` has to pass, apart from the checks that cannot be made.
+    #[track_caller]
+    pub fn check_is_clean(&self, not_checked: &[&str]) {
+        let output = self.attempt("check --json");
+        assert!(output.status.success(), "{output:?}");
+        let answer: Value = serde_json::from_slice(&output.stdout).unwrap();
+        assert_eq!((list(&answer["findings"]), list(&answer["checks"]).len()), (&[][..], 11));
+        for check in list(&answer["checks"]) {
+            let is_expected = not_checked.iter().any(|name| check["check"] == *name);
+            assert_eq!(
+                check["status"],
+                if is_expected { "not_checked" } else { "passed" },
+                "{check}"
+            );
+        }
+    }
+
     /// Of the functions that the kernel has not freed, fewer than one in 100 may be refused.
     pub fn check_what_can_be_probed(&self) {
         let answer = self.json("symbols");

@@ -27,12 +27,8 @@ const SCRIPT: &str = r#"
     sleep 0.1
     exec ./inspected nmi"#;
 
-static KERNEL: LazyLock<String> = LazyLock::new(|| {
-    chosen_kernel().unwrap_or_else(|| {
-        let fetch = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/fetch-kernel");
-        Scratch::default().tool(fetch, &["newest"]).stdout.trim().into()
-    })
-});
+static KERNEL: LazyLock<String> =
+    LazyLock::new(|| chosen_kernel().unwrap_or_else(|| crate::common::fetch_kernel("newest")));
 
 static RUN: LazyLock<Recording> = LazyLock::new(|| {
     let scratch = Scratch::default();
@@ -195,6 +191,17 @@ fn a_panic_in_an_nmi_has_its_message_and_its_chain() {
 fn the_dumps_processes_mappings_and_log_equal_proc() {
     let dump = dump();
     dump.check_against_proc(&dump.process("inspected")["pid"]);
+}
+
+#[test]
+fn check_finds_nothing_in_the_dump() {
+    // Without types, the offsets that two of the checks need are not known.
+    let has_types = DOCTOR["layout"] == "BTF";
+    let answer = dump().json("check");
+    for check in list(&answer["checks"]) {
+        let needs_types = check["check"].as_str().unwrap().starts_with("hidden-");
+        assert!(check["status"] == "passed" || needs_types && !has_types, "{check}");
+    }
 }
 
 #[test]

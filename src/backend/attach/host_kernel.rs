@@ -35,7 +35,7 @@ pub fn missing_rights() -> Vec<&'static str> {
     RIGHTS.iter().filter(|(_, any_of)| held & any_of == 0).map(|(name, _)| *name).collect()
 }
 
-fn read_types(name: &str) -> Result<Vec<u8>, AttachError> {
+pub fn read_types(name: &str) -> Result<Vec<u8>, AttachError> {
     let path = format!("{TYPES}/{name}");
     std::fs::read(&path).map_err(|cause| AttachError::NoHostTypes { path, cause })
 }

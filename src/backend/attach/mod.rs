@@ -7,6 +7,7 @@ mod discover;
 mod error;
 mod host_kernel;
 mod list;
+mod lstar;
 mod memory;
 mod patch;
 mod pause;

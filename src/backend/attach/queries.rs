@@ -2,12 +2,13 @@
 
 use super::AttachError;
 use super::cache::CachedMemory;
+use super::lstar::LstarPlace;
 use super::pause::Paused;
 use super::vm::AttachedVm;
 use crate::backend::kvm::PausedGuest;
 use crate::backend::{BackendError, Query, QueryReply, replies};
 use crate::guest::dump::DumpHeader;
-use crate::guest::inspect::{InspectError, Inspector};
+use crate::guest::inspect::{InspectError, Inspector, Question};
 use crate::guest::linux::{FindError, Kernel};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -19,11 +20,12 @@ pub struct QueryHandler<'a> {
     vm: &'a AttachedVm,
     /// A dump's pause, and when it was last of use.
     held: Option<(Paused<'a>, Instant)>,
+    lstar_place: Option<LstarPlace>,
 }
 
 impl<'a> QueryHandler<'a> {
     pub fn new(vm: &'a AttachedVm) -> Self {
-        Self { vm, held: None }
+        Self { vm, held: None, lstar_place: None }
     }
 
     pub fn holds_guest(&mut self) -> bool {
@@ -47,9 +49,13 @@ impl<'a> QueryHandler<'a> {
         match query {
             Query::Ask(question, scope) => {
                 let linux = self.linux()?;
+                let place = (question == Question::Check).then(LstarPlace::find).flatten();
                 let paused = vm.pause()?;
+                let lstar = place.map(|it| it.read(&vm.host, &vm.vcpus)).unwrap_or_default();
                 let guest = PausedGuest { memory: &memory, vcpus: paused.registers.clone() };
                 let inspector = Inspector::new(&guest, linux.as_deref());
+                let elf = vm.vmlinux_file.as_deref().filter(|_| linux.is_ok());
+                let inspector = Inspector { lstar: &lstar, elf, ..inspector };
                 let answer = crate::capture::inspect(&inspector, &question, scope);
                 drop(paused);
                 return replies::answer(&answer?, vm.longest_pause());
@@ -57,12 +63,16 @@ impl<'a> QueryHandler<'a> {
             Query::Pause if self.held.is_none() => {
                 // The search for the kernel needs no pause, so it comes first.
                 self.linux()?.ok();
+                self.lstar_place = LstarPlace::find();
                 self.held = Some((vm.pause()?, Instant::now()));
             }
             Query::Unpause => self.release(),
             Query::DumpHeader => {
                 let guest = PausedGuest { memory: &memory, vcpus: self.dump()?.registers.clone() };
-                let header = DumpHeader::of(&guest, vm.known_kernel().as_deref());
+                let mut header = DumpHeader::of(&guest, vm.known_kernel().as_deref());
+                if let Some(place) = &self.lstar_place {
+                    header.lstar = place.read(&vm.host, &vm.vcpus);
+                }
                 return Ok(QueryReply::DumpHeader(Box::new(header)));
             }
             Query::Pages(from) => {

@@ -11,6 +11,7 @@ use super::slots::{self, Slot, SlotLayout};
 use crate::backend::kvm::PausedGuest;
 use crate::guest::inspect;
 use crate::guest::linux::{FindError, Kernel, Layout};
+use crate::image::Blob;
 use crate::util::lock;
 use crate::x86::CpuState;
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -128,6 +129,8 @@ pub struct AttachedVm {
     pub vcpus: Vec<Vcpu>,
     pub memory: Arc<VmMemory>,
     pub host: HostKernel,
+    /// For the types that `inspect print` and `type` show.
+    pub vmlinux_file: Option<Blob>,
     layout: HostLayout,
     /// The address of its `struct kvm`.
     kvm: u64,
@@ -166,6 +169,7 @@ impl AttachedVm {
             vcpus,
             memory: Arc::new(VmMemory { process, slots }),
             host,
+            vmlinux_file: None,
             layout,
             kvm,
             vcpu_count,

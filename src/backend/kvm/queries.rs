@@ -1,7 +1,7 @@
 //! Answers the requests that look inside a guest, beside its memory and with its vCPUs paused.
 
 use super::debugger::Debugger;
-use super::vcpu_threads::VcpuThreads;
+use super::vcpu_threads::{Paused, VcpuThreads};
 use crate::backend::{BackendError, Query, QueryReply, replies};
 use crate::capture::OsConfig;
 use crate::guest::dump::DumpHeader;
@@ -10,6 +10,7 @@ use crate::guest::linux::{FindError, Kernel, resident};
 use crate::image::Blob;
 use crate::probe::Mechanisms;
 use crate::target::{PatchedMemory, Target};
+use crate::x86::bits::MSR_LSTAR;
 use crate::x86::{CpuState, MemoryError, PhysAddr, PhysMemory, ProbedPlace, VirtAddr};
 use serde_bytes::ByteBuf;
 use std::{ops::Range, sync::Arc, time::Instant};
@@ -51,6 +52,12 @@ pub struct QueryHandler {
     pub debugger: Debugger,
 }
 
+/// Empty if KVM does not give it for every vCPU.
+fn lstar(paused: &Paused<'_>) -> Vec<u64> {
+    let values = paused.slots.iter().map(|slot| slot.vcpu.read_msr(MSR_LSTAR).ok()?);
+    values.collect::<Option<_>>().unwrap_or_default()
+}
+
 impl QueryHandler {
     pub fn new(memory: Arc<PatchedMemory>, os: OsConfig, kernel: Blob, host: Mechanisms) -> Self {
         let elf = (!matches!(os, OsConfig::Linux(_))).then_some(kernel);
@@ -83,8 +90,11 @@ impl QueryHandler {
             }
             Query::Unpause => {}
             Query::DumpHeader => {
-                let header =
-                    self.inspect(threads, |it| Ok(DumpHeader::of(it.target, it.linux.ok())))?;
+                let header = self.inspect(threads, |it| {
+                    let mut header = DumpHeader::of(it.target, it.linux.ok());
+                    header.lstar = it.lstar.to_vec();
+                    Ok(header)
+                })?;
                 return Ok(QueryReply::DumpHeader(Box::new(header)));
             }
             Query::Pages(from) => {
@@ -138,6 +148,7 @@ impl QueryHandler {
     ) -> Result<T, BackendError> {
         let mut paused = threads.pause_outside_stubs(&*self.memory);
         let guest = PausedGuest { memory: &*self.memory, vcpus: paused.registers() };
+        let lstar = lstar(&paused);
         let mut profile = None;
         match &self.os {
             OsConfig::Linux(layout) => {
@@ -158,7 +169,7 @@ impl QueryHandler {
             OsConfig::Profiled(known) => profile = Some(&**known),
         }
         let inspector = Inspector::new(&guest, self.linux.as_ref());
-        Ok(work(&Inspector { elf: self.elf.as_deref(), profile, ..inspector })?)
+        Ok(work(&Inspector { elf: self.elf.as_deref(), profile, lstar: &lstar, ..inspector })?)
     }
 
     fn write(

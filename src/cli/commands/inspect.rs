@@ -9,7 +9,7 @@ use crate::guest::inspect::{self, Answer, Inspector, Question, Scope, parse_numb
 use crate::guest::linux::{FindError, Layout};
 use crate::image::Blob;
 use crate::x86::PhysMemory;
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use std::io::{self, BufWriter, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 use std::{process::ExitCode, sync::Arc, time::Duration};
@@ -25,7 +25,7 @@ pub struct Args {
     #[command(subcommand)]
     command: Command,
 
-    /// An ELF dump, from guestscope or from QEMU's dump-guest-memory
+    /// An ELF or kdump-compressed dump, from guestscope, QEMU, virsh or makedumpfile
     #[arg(long, value_name = "FILE", global = true, conflicts_with = "vm")]
     core: Option<PathBuf>,
 
@@ -122,6 +122,22 @@ enum Command {
         #[arg(long)]
         skip_absent: bool,
     },
+    /// A value in the kernel, shown by its type
+    #[command(after_help = "Example:\n  guestscope inspect print 'task(1)->mm->pgd' --vm web")]
+    Print {
+        /// A C expression that starts at a variable, task(PID), $current or a register such as $rdi
+        expression: String,
+    },
+    /// The layout of one of the kernel's types
+    #[command(after_help = "Example:\n  guestscope inspect type task_struct --vm web")]
+    Type {
+        /// A structure, a union, an enumeration or a typedef
+        #[arg(required = true, num_args = 1..=2)]
+        name: Vec<String>,
+    },
+    /// Look for signs that the kernel has been tampered with, and exit with 1 if there is any
+    #[command(after_help = "Example:\n  guestscope inspect check --attach db")]
+    Check,
     /// The functions of the kernel and its modules that `record -e probe:` can probe
     #[command(after_help = "Example:\n  guestscope inspect symbols 'vfs_*' --vm web")]
     Symbols {
@@ -154,8 +170,14 @@ impl Args {
 
     fn warn_of_ignored_flags(&self) {
         let is_dump = matches!(self.command, Command::Dump { .. });
-        let is_about_the_kernel =
-            matches!(self.command, Command::Modules | Command::Dmesg | Command::Symbols { .. });
+        let is_about_the_kernel = matches!(
+            self.command,
+            Command::Modules
+                | Command::Dmesg
+                | Command::Symbols { .. }
+                | Command::Type { .. }
+                | Command::Check
+        );
         let flags = [
             ("--pid", self.pid.is_some() && is_about_the_kernel),
             ("--cr3", self.cr3.is_some() && (is_about_the_kernel || is_dump)),
@@ -184,6 +206,9 @@ impl Args {
             &Command::Read { ref address, length, disassemble, skip_absent, .. } => {
                 Question::Read { address: address.clone(), length, disassemble, skip_absent }
             }
+            Command::Print { expression } => Question::Print { expression: expression.clone() },
+            Command::Type { name } => Question::Type { name: name.join(" ") },
+            Command::Check => Question::Check,
             Command::Symbols { pattern } => Question::Functions { pattern: pattern.clone() },
             Command::Dump { file } => return Err(file),
         })
@@ -228,6 +253,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         Answer::Files(list) => !list.warnings.is_empty(),
         Answer::Sockets(list) => !list.warnings.is_empty(),
         Answer::Credentials(list) => !list.warnings.is_empty(),
+        Answer::Check(checks) => !checks.findings.is_empty(),
         _ => false,
     };
     Ok(if incomplete { ExitCode::FAILURE } else { ExitCode::SUCCESS })
@@ -258,7 +284,9 @@ fn ask_guest(
 
 fn ask_attached(args: &Args, choice: &str) -> Result<Answered> {
     let layout = args.vmlinux.as_deref().map(read_vmlinux).transpose()?;
-    let vm = Arc::new(AttachedVm::open(choice, layout)?);
+    let mut vm = AttachedVm::open(choice, layout)?;
+    vm.vmlinux_file = args.vmlinux.as_deref().map(Blob::open).transpose()?;
+    let vm = Arc::new(vm);
     let answer = ask_guest(args, &attach::start(vm.clone())?.control, || None);
     if let Some(warning) = attach::leftover_warning(&vm) {
         say(warning);
@@ -272,6 +300,18 @@ fn ask_attached(args: &Args, choice: &str) -> Result<Answered> {
 
 fn ask_core(args: &Args, path: &Path) -> Result<Option<Answer>> {
     let core = Core::open(path).with_context(|| format!("cannot read {}", path.display()))?;
+    if let Some(partial) = core.partial() {
+        say(partial);
+    }
+    let answer = ask_open_core(args, &core);
+    // A walk may pass over what it cannot read, so the answer cannot be trusted.
+    match core.first_damaged() {
+        Some(page) => bail!("{} is damaged: the page at {page} cannot be unpacked", path.display()),
+        None => answer,
+    }
+}
+
+fn ask_open_core(args: &Args, core: &Core) -> Result<Option<Answer>> {
     let elf = args.vmlinux.as_deref().map(Blob::open).transpose()?;
     if let (Some(path), Some(elf)) = (&args.vmlinux, &elf) {
         let name = path.display();
@@ -281,9 +321,12 @@ fn ask_core(args: &Args, path: &Path) -> Result<Option<Answer>> {
         );
     }
     let layout = elf.as_deref().map(Layout::from_vmlinux).transpose();
-    let kernel = inspect::find_kernel(&core, layout.as_ref().ok().and_then(Option::as_ref));
+    let mut kernel = inspect::find_kernel(core, layout.as_ref().ok().and_then(Option::as_ref));
     match (&kernel, layout, &args.vmlinux) {
         (Err(error @ FindError::WrongVmlinux { .. }), ..) => return Err(error.clone().into()),
+        (Err(FindError::NoKernel | FindError::NoKallsyms), ..) if core.partial().is_some() => {
+            kernel = Err(FindError::NotInDump);
+        }
         (Ok(_) | Err(FindError::MissingSymbol(_)), Err(error), Some(path)) => {
             return Err(error).with_context(|| format!("cannot use {}", path.display()));
         }
@@ -292,20 +335,27 @@ fn ask_core(args: &Args, path: &Path) -> Result<Option<Answer>> {
     let question = match args.question() {
         Ok(question) => question,
         Err(output) if let Some(id) = args.pid => {
-            write_process_core(&Inspector::new(&core, kernel.as_ref()), id, output)?;
+            write_process_core(&Inspector::new(core, kernel.as_ref()), id, output)?;
             return Ok(None);
         }
         Err(copy) => {
-            let mut header = DumpHeader::of(&core, kernel.as_ref().ok());
+            let mut header = DumpHeader::of(core, kernel.as_ref().ok());
             header.has_efer = core.has_efer();
-            copy_core(&core, header, copy)
+            header.lstar = core.lstar().to_vec();
+            copy_core(core, header, copy)
                 .with_context(|| format!("cannot write {}", copy.display()))?;
             return Ok(None);
         }
     };
-    let inspector = Inspector::new(&core, kernel.as_ref());
+    let inspector = Inspector::new(core, kernel.as_ref());
     let inspector = Inspector { elf: elf.as_deref(), has_efer: core.has_efer(), ..inspector };
-    Ok(Some(crate::capture::inspect(&inspector, &question, args.scope())?))
+    let inspector = Inspector { lstar: core.lstar(), ..inspector };
+    let absent_before = core.absent_reads();
+    let answer = crate::capture::inspect(&inspector, &question, args.scope())?;
+    if core.absent_reads() > absent_before {
+        say("this answer needed pages that the dump lacks, so it may be incomplete");
+    }
+    Ok(Some(answer))
 }
 
 fn write_process_core(inspector: &Inspector, id: u32, output: &Path) -> Result<()> {
@@ -320,6 +370,7 @@ fn write_process_core(inspector: &Inspector, id: u32, output: &Path) -> Result<(
 
 /// The copy is sparse and has VMCOREINFO, whatever the original lacks.
 fn copy_core(core: &Core, header: DumpHeader, path: &Path) -> Result<()> {
+    ensure!(core.partial().is_none(), "a copy of a partial dump would pass for a whole one");
     let mut file = DumpFile::create(path, header)?;
     dump::each_used_run(core, &core.ram(), |at, bytes| anyhow::Ok(file.store(at, bytes)?))?;
     Ok(file.finish(core.record_bytes().as_mut().map(|record| record as &mut dyn io::Read))?)

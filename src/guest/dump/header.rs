@@ -26,6 +26,8 @@ pub struct DumpHeader {
     pub(super) vcpus: Vec<CpuState>,
     /// Whether the registers include EFER and CR8.
     pub has_efer: bool,
+    /// Each vCPU's LSTAR; empty if they are not known.
+    pub lstar: Vec<u64>,
     pub(super) ram: Vec<Range<u64>>,
     /// The virtual address of physical address zero.
     pub(super) direct_map: u64,
@@ -38,6 +40,7 @@ impl DumpHeader {
         let mut header = Self {
             vcpus: target.vcpus().to_vec(),
             has_efer: true,
+            lstar: Vec::new(),
             ram: target.ram(),
             direct_map: kernel.and_then(|kernel| kernel.direct_map(target)).map_or(0, |at| at.0),
             aliases: Vec::new(),

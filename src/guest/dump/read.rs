@@ -1,21 +1,20 @@
-//! Opens an ELF core of a whole machine as a [`Target`], and names the formats that it is not.
+//! Opens a dump of a whole machine as a [`Target`], and names the formats that it is not.
 
-use super::{NOTE_CPU, NOTE_NO_REGISTERS, NOTE_RECORD, OWNER, cpu_notes};
+use super::error::{CoreError, Partial};
+use super::notes::Notes;
+use super::segments::Segments;
+use super::{elf, flattened, kdump};
 use crate::target::Target;
-use crate::x86::{CpuState, MemoryError, PhysAddr, PhysMemory};
-use object::{
-    LittleEndian as Le,
-    elf::{self, FileHeader32, FileHeader64},
-    read::elf::{FileHeader, ProgramHeader},
-};
-use std::{fs::File, io, ops::Range, path::Path};
+use crate::x86::{CpuState, MemoryError, PageTable, PhysAddr, PhysMemory};
+use object::LittleEndian as Le;
+use object::elf::{FileHeader32, FileHeader64};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::{fs::File, ops::Range, path::Path};
 
-const MAX_VCPUS: usize = 8192;
 /// Other kinds of memory image, by their first bytes.
 const OTHER_FORMATS: &[(&[u8], &str)] = &[
-    (b"KDUMP   ", "a kdump-compressed dump"),
     (b"DISKDUMP", "a diskdump file"),
-    (b"makedumpfile", "a flattened kdump-compressed dump"),
     (b"PAGEDU", "a Windows crash dump"),
     (b"MDMP", "a Windows minidump"),
     (b"EMiL", "a LiME image"),
@@ -28,47 +27,15 @@ const OTHER_FORMATS: &[(&[u8], &str)] = &[
     (b"\x28\xb5\x2f\xfd", "a zstd file, to be unpacked first"),
 ];
 
-/// Why a file cannot be read as a dump.
-#[derive(Debug, thiserror::Error)]
-pub enum CoreError {
-    #[error(transparent)]
-    Io(#[from] io::Error),
-    #[error(
-        "it is {0}; only ELF dumps of an x86 machine are read, from `inspect dump`, --dump, \
-         QEMU's `dump-guest-memory` or `virsh dump --memory-only --format elf`"
-    )]
-    Foreign(&'static str),
-    #[error("it is cut short: it has {length} bytes and needs {needed}; take the dump again")]
-    CutShort { length: u64, needed: u64 },
-    #[error("it is cut short or damaged: {0}")]
-    Damaged(String),
-}
-
-impl From<object::Error> for CoreError {
-    fn from(error: object::Error) -> Self {
-        Self::Damaged(error.to_string())
-    }
-}
-
-/// A range of guest RAM, and where it lies in the file.
-struct Segment {
-    ram: Range<u64>,
-    offset: usize,
-}
-
 /// A dump of a stopped machine.
 pub struct Core<B = memmap2::Mmap> {
     bytes: B,
-    index: Index,
-}
-
-#[derive(Default)]
-struct Index {
-    segments: Vec<Segment>,
-    vcpus: Vec<CpuState>,
-    has_efer: bool,
-    is_memory_alone: bool,
-    record: Option<Range<u64>>,
+    notes: Notes,
+    segments: Segments,
+    /// None for an ELF file, whose segments lie in it as they are.
+    compressed: Option<kdump::Pages>,
+    first_damaged: OnceLock<PhysAddr>,
+    absent_reads: AtomicU64,
 }
 
 impl Core {
@@ -89,151 +56,104 @@ impl Core {
 impl<B: AsRef<[u8]>> Core<B> {
     pub fn parse(bytes: B) -> Result<Self, CoreError> {
         let file = bytes.as_ref();
-        let index = match file {
+        let mut compressed = None;
+        let (notes, segments) = match file {
             [0x7f, b'E', b'L', b'F', _, 2, ..] => Err(CoreError::Foreign("a big-endian ELF file")),
-            [0x7f, b'E', b'L', b'F', 1, ..] => Index::of::<FileHeader32<Le>>(file),
-            [0x7f, b'E', b'L', b'F', ..] => Index::of::<FileHeader64<Le>>(file),
+            [0x7f, b'E', b'L', b'F', 1, ..] => elf::index::<FileHeader32<Le>>(file),
+            [0x7f, b'E', b'L', b'F', ..] => elf::index::<FileHeader64<Le>>(file),
             [] => Err(CoreError::Foreign("empty")),
+            _ if file.starts_with(kdump::MAGIC) || file.starts_with(flattened::MAGIC) => {
+                let (notes, segments, pages) = kdump::index(file)?;
+                compressed = Some(pages);
+                Ok((notes, segments))
+            }
             _ => {
                 let known = OTHER_FORMATS.iter().find(|(magic, _)| file.starts_with(magic));
                 Err(CoreError::Foreign(known.map_or("not an ELF file", |(_, name)| name)))
             }
         }?;
-        Ok(Self { bytes, index })
+        Ok(Self {
+            bytes,
+            notes,
+            segments,
+            compressed,
+            first_damaged: OnceLock::new(),
+            absent_reads: 0.into(),
+        })
     }
 
     /// Whether the dump holds EFER and CR8. QEMU's do not, and only EFER's mode bits are deduced.
     pub fn has_efer(&self) -> bool {
-        self.index.has_efer
+        self.notes.has_efer
+    }
+
+    /// Each vCPU's LSTAR; empty if the dump lacks them.
+    pub fn lstar(&self) -> &[u64] {
+        &self.notes.lstar
+    }
+
+    /// None for a dump that holds all of the guest's RAM, as far as can be told.
+    pub fn partial(&self) -> Option<Partial> {
+        self.segments.partial
+    }
+
+    /// The first page so far that was read and could not be unpacked.
+    pub fn first_damaged(&self) -> Option<PhysAddr> {
+        self.first_damaged.get().copied()
+    }
+
+    /// How many reads so far have asked for a page that was left out.
+    pub fn absent_reads(&self) -> u64 {
+        self.absent_reads.load(Relaxed)
     }
 
     /// Where in the file the flight record lies, which is a whole trace file.
     pub fn record(&self) -> Option<Range<u64>> {
-        self.index.record.clone()
+        self.notes.record.clone()
     }
 
     pub fn record_bytes(&self) -> Option<&[u8]> {
         self.record().map(|at| &self.bytes.as_ref()[at.start as usize..at.end as usize])
     }
-}
 
-impl Index {
-    fn of<Elf: FileHeader<Endian = Le>>(file: &[u8]) -> Result<Self, CoreError> {
-        let header = Elf::parse(file)?;
-        if header.e_type(Le) != elf::ET_CORE {
-            return Err(CoreError::Foreign("an ELF program or library, not a core file"));
+    /// Fills the start of `buffer`, and says how many bytes that were.
+    fn read_part(&self, address: PhysAddr, buffer: &mut [u8]) -> Result<usize, MemoryError> {
+        let file = self.bytes.as_ref();
+        let (offset, available) = self.segments.find(address).inspect_err(|error| {
+            self.absent_reads.fetch_add(error.is_the_dumps_fault().into(), Relaxed);
+        })?;
+        if let Some(pages) = &self.compressed {
+            return pages.read(file, offset, buffer).ok_or_else(|| {
+                self.first_damaged.get_or_init(|| address);
+                MemoryError::DamagedInDump(address)
+            });
         }
-        let long_mode = match header.e_machine(Le) {
-            elf::EM_X86_64 => true,
-            elf::EM_386 => false,
-            _ => return Err(CoreError::Foreign("a core file of another architecture")),
-        };
-        let (mut index, mut from_qemu, mut needed) = (Self::default(), Vec::new(), 0);
-        let mut note_bytes = 0;
-        for segment in header.program_headers(Le, file)? {
-            let (offset, size) = segment.file_range(Le);
-            let start: u64 = segment.p_paddr(Le).into();
-            if size != 0 {
-                needed = offset.saturating_add(size).max(needed);
-            }
-            if segment.p_type(Le) == elf::PT_LOAD && size != 0 {
-                let ram = start..start.saturating_add(size);
-                index.segments.push(Segment { ram, offset: offset as usize });
-            } else if needed <= file.len() as u64 && note_bytes < file.len() as u64 {
-                note_bytes += size;
-                let Some(mut notes) = segment.notes(Le, file)? else { continue };
-                while let Some(note) = notes.next()? {
-                    match note.name() {
-                        b"QEMU" => from_qemu.extend(cpu_notes::from_qemu(note.desc(), long_mode)),
-                        OWNER => index.own_note(note.n_type(Le).0, note.desc())?,
-                        _ => {}
-                    }
-                    if from_qemu.len().max(index.vcpus.len()) > MAX_VCPUS {
-                        return Err(CoreError::Damaged(format!("over {MAX_VCPUS} vCPUs")));
-                    }
-                }
-            }
-        }
-        needed = needed.max(index.record.as_ref().map_or(0, |record| record.end));
-        if needed > file.len() as u64 {
-            return Err(CoreError::CutShort { length: file.len() as u64, needed });
-        }
-        index.has_efer = !index.vcpus.is_empty();
-        if !index.has_efer {
-            index.vcpus = from_qemu;
-        }
-        if index.vcpus.is_empty() && !index.is_memory_alone {
-            let kind = "a core file without control registers: a process's, or a kdump vmcore";
-            return Err(CoreError::Foreign(kind));
-        }
-        index.remove_overlaps();
-        Ok(index)
-    }
-
-    fn own_note(&mut self, kind: u32, body: &[u8]) -> Result<(), CoreError> {
-        match (kind, body.as_chunks().0) {
-            (NOTE_CPU, _) => self.vcpus.push(
-                serde_json::from_slice(body)
-                    .map_err(|_| CoreError::Damaged("a vCPU's note is unreadable".into()))?,
-            ),
-            (NOTE_NO_REGISTERS, _) => self.is_memory_alone = true,
-            (NOTE_RECORD, &[offset, length, ..]) => {
-                let offset = u64::from_le_bytes(offset);
-                self.record = Some(offset..offset.saturating_add(u64::from_le_bytes(length)));
-            }
-            _ => {}
-        }
-        Ok(())
-    }
-
-    /// A dump by virtual address (`dump-guest-memory -p`) lists the same RAM many times.
-    fn remove_overlaps(&mut self) {
-        self.segments.sort_by_key(|segment| segment.ram.start);
-        let mut covered = 0;
-        self.segments.retain_mut(|segment| {
-            if segment.ram.end <= covered {
-                return false;
-            }
-            let overlap = covered.saturating_sub(segment.ram.start);
-            segment.ram.start += overlap;
-            segment.offset += overlap as usize;
-            covered = segment.ram.end;
-            true
-        });
+        let length = buffer.len().min(available as usize);
+        buffer[..length].copy_from_slice(&file[offset as usize..][..length]);
+        Ok(length)
     }
 }
 
 impl<B: AsRef<[u8]>> PhysMemory for Core<B> {
-    fn read(&self, mut address: PhysAddr, mut buffer: &mut [u8]) -> Result<(), MemoryError> {
-        let segments = &self.index.segments;
-        while !buffer.is_empty() {
-            let next = segments.partition_point(|segment| segment.ram.end <= address.0);
-            let segment = segments.get(next).filter(|segment| segment.ram.contains(&address.0));
-            let segment = segment.ok_or(MemoryError::OutsideRam(address))?;
-            let length = buffer.len().min((segment.ram.end - address.0) as usize);
-            let offset = segment.offset + (address.0 - segment.ram.start) as usize;
-            let (part, rest) = buffer.split_at_mut(length);
-            part.copy_from_slice(&self.bytes.as_ref()[offset..][..length]);
-            address = address + length as u64;
-            buffer = rest;
+    fn read(&self, address: PhysAddr, buffer: &mut [u8]) -> Result<(), MemoryError> {
+        let mut done = 0;
+        while done < buffer.len() {
+            done += self.read_part(address + done as u64, &mut buffer[done..])?;
         }
         Ok(())
     }
 
     fn ram(&self) -> Vec<Range<u64>> {
-        let mut ram: Vec<Range<u64>> = Vec::new();
-        for segment in &self.index.segments {
-            match ram.last_mut() {
-                Some(last) if last.end == segment.ram.start => last.end = segment.ram.end,
-                _ => ram.push(segment.ram.clone()),
-            }
-        }
-        ram
+        self.segments.stored()
     }
 }
 
 impl<B: AsRef<[u8]>> Target for Core<B> {
     fn vcpus(&self) -> &[CpuState] {
-        &self.index.vcpus
+        &self.notes.vcpus
+    }
+
+    fn kernel_tables(&self) -> Option<PageTable> {
+        self.notes.kernel_tables
     }
 }

@@ -86,9 +86,7 @@ fn a_cut_or_foreign_file_is_refused_by_name() {
     arm[18] = 183;
     let program = fs::read(std::env::current_exe().unwrap()).unwrap();
     for (bytes, name) in [
-        (&b"KDUMP   \x06\0\0\0"[..], "kdump-compressed"),
-        (b"makedumpfile\0\0\0\0", "flattened"),
-        (b"PAGEDU64", "Windows"),
+        (&b"PAGEDU64"[..], "Windows"),
         (b"", "empty"),
         (b"hello", "not an ELF file"),
         (&arm, "another architecture"),

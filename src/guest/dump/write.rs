@@ -1,6 +1,6 @@
 //! Writes a dump: sparse, readable by its owner alone, and under its name only once it is whole.
 
-use super::{DumpHeader, NOTE_CPU, NOTE_NO_REGISTERS, NOTE_RECORD, OWNER, cpu_notes};
+use super::{DumpHeader, NOTE_CPU, NOTE_LSTAR, NOTE_NO_REGISTERS, NOTE_RECORD, OWNER, cpu_notes};
 use crate::util::{FileKind, NewFile, overwrite::check_output};
 use crate::x86::{PAGE_SIZE, PhysAddr};
 use object::elf;
@@ -10,6 +10,8 @@ use std::path::Path;
 
 const FILE_HEADER_SIZE: u64 = 64;
 const SEGMENT_HEADER_SIZE: u64 = 56;
+/// The count in the file header has 16 bits, and its highest value has another meaning.
+const MAX_SEGMENTS: usize = 0xfffe;
 const NT_PRSTATUS: u32 = 1;
 /// Readable, writable and executable.
 const ANY_ACCESS: u32 = 7;
@@ -38,6 +40,9 @@ impl DumpFile {
     }
 
     pub fn create(path: &Path, header: DumpHeader) -> io::Result<Self> {
+        if header.ram.len() + header.aliases.len() >= MAX_SEGMENTS {
+            return Err(io::Error::other("the guest's RAM has too many ranges for an ELF file"));
+        }
         let mut dump = Self { out: create_file(path)?, header, ram_offset: 0 };
         dump.ram_offset = (dump.headers(Some(0)).len() as u64).next_multiple_of(PAGE_SIZE);
         Ok(dump)
@@ -126,6 +131,10 @@ impl DumpFile {
         }
         for cpu in self.header.vcpus.iter().filter(|_| self.header.has_efer) {
             note(OWNER, NOTE_CPU, &serde_json::to_vec(cpu).expect("registers are plain numbers"));
+        }
+        if !self.header.lstar.is_empty() {
+            let words: Vec<_> = self.header.lstar.iter().map(|word| word.to_le_bytes()).collect();
+            note(OWNER, NOTE_LSTAR, words.as_flattened());
         }
         if self.header.vcpus.is_empty() {
             note(OWNER, NOTE_NO_REGISTERS, &[]);

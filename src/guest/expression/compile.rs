@@ -1,8 +1,9 @@
 //! From an expression and the guest's types to an [`Access`], by the rules of C.
 
 use super::access::{Access, Output, Step};
+use super::located::Located;
 use super::syntax::{Expression, Format};
-use crate::guest::types::{MAX_NESTING, Member, Type, TypeId, Types};
+use crate::guest::types::{Member, Type, TypeId, Types, size_of_type};
 use crate::util::did_you_mean;
 
 /// The longest string that is read.
@@ -53,6 +54,8 @@ struct Term {
     input: Option<usize>,
     steps: Vec<Step>,
     of_type: Type,
+    /// The same with its typedefs, for a member or an element.
+    declared: Option<TypeId>,
     /// Whether the steps lead to its address.
     in_memory: bool,
 }
@@ -72,6 +75,33 @@ pub fn compile<E: From<TypeError>>(
     Ok(compiler.finish(term, format)?)
 }
 
+/// Like [`compile`], but without a `format` the value may also be a whole structure or array.
+pub fn locate<E: From<TypeError>>(
+    expression: &Expression,
+    format: Option<Format>,
+    types: Option<&dyn Types>,
+    scope: Scope<'_, E>,
+) -> Result<Located, E> {
+    let compiler = Compiler { types };
+    let term = compiler.term(expression, scope)?;
+    if format.is_some() {
+        let access = compiler.finish(term, format)?;
+        return Ok(Located {
+            access,
+            format,
+            of_type: Type::Word,
+            declared: None,
+            in_memory: false,
+        });
+    }
+    let Term { input, steps, of_type, declared, in_memory } = term;
+    if matches!(of_type, Type::Void | Type::Other) {
+        return Err(TypeError::Unsupported.into());
+    }
+    let access = Access { input, steps, output: Output::Hex };
+    Ok(Located { access, format, of_type, declared, in_memory })
+}
+
 struct Compiler<'a> {
     types: Option<&'a dyn Types>,
 }
@@ -89,54 +119,55 @@ impl Compiler<'_> {
         Ok(match expression {
             Expression::Name { name, argument } => {
                 let Operand { input, of_type, in_memory } = scope(name, *argument)?;
-                Term { input: Some(input), steps: Vec::new(), of_type, in_memory }
+                Term { input: Some(input), steps: Vec::new(), of_type, declared: None, in_memory }
             }
             Expression::Number(number) => {
                 let steps = vec![Step::Add(*number)];
-                Term { input: None, steps, of_type: Type::Word, in_memory: false }
+                Term { input: None, steps, of_type: Type::Word, declared: None, in_memory: false }
             }
             Expression::Member(of, name) => self.member(self.term(of, scope)?, name)?,
             Expression::Index(of, index) => self.element(self.term(of, scope)?, *index)?,
             Expression::Target(of) => self.element(self.term(of, scope)?, 0)?,
             Expression::Address(of) => match self.term(of, scope)? {
-                term if term.in_memory => Term { of_type: Type::Word, in_memory: false, ..term },
+                term if term.in_memory => {
+                    Term { of_type: Type::Word, declared: None, in_memory: false, ..term }
+                }
                 _ => return Err(TypeError::NoAddress.into()),
             },
             Expression::Cast(name, of) => {
                 let record = self.types.ok_or(TypeError::NoTypes)?.record(name);
                 let record = record.ok_or_else(|| TypeError::NoRecord(name.clone()))?;
-                Term { of_type: Type::Pointer(record), ..value(self.term(of, scope)?)? }
+                Term {
+                    of_type: Type::Pointer(record),
+                    declared: None,
+                    ..value(self.term(of, scope)?)?
+                }
             }
             Expression::Offset(offset, of) => {
                 let mut term = value(self.term(of, scope)?)?;
                 term.steps.push(Step::Add(*offset));
-                Term { of_type: Type::Word, in_memory: true, ..term }
+                Term { of_type: Type::Word, declared: None, in_memory: true, ..term }
             }
         })
     }
 
     /// `term[index]`. A word without a type points to further words.
     fn element(&self, term: Term, index: u64) -> Result<Term, TypeError> {
-        let element = match term.of_type {
-            Type::Pointer(element) | Type::Array { element, .. } => self.get(element),
-            Type::Word => Type::Word,
+        let declared = match term.of_type {
+            Type::Pointer(element) | Type::Array { element, .. } => Some(element),
+            Type::Word => None,
             _ => return Err(TypeError::NotPointer),
         };
+        let element = declared.map_or(Type::Word, |id| self.get(id));
         let size = if index == 0 { Some(0) } else { self.size(element) };
         let mut term = value(term)?;
         term.steps.push(Step::Add(index.wrapping_mul(size.ok_or(TypeError::NotPointer)?)));
-        let term = Term { of_type: element, in_memory: true, ..term };
+        let term = Term { of_type: element, declared, in_memory: true, ..term };
         if element == Type::Word { value(term) } else { Ok(term) }
     }
 
-    fn size(&self, mut of_type: Type) -> Option<u64> {
-        let mut count = 1u64;
-        for _ in 0..MAX_NESTING {
-            let Type::Array { element, length } = of_type else { break };
-            count = count.checked_mul(length)?;
-            of_type = self.get(element);
-        }
-        count.checked_mul(of_type.bytes()?)
+    fn size(&self, of_type: Type) -> Option<u64> {
+        self.types.map_or(of_type.bytes(), |types| size_of_type(types, of_type))
     }
 
     /// The named members of a record, with those of its anonymous members.
@@ -170,6 +201,7 @@ impl Compiler<'_> {
             return Err(TypeError::NoMember { name: name.into(), hint });
         };
         term.of_type = self.get(member.id);
+        term.declared = Some(member.id);
         let mut shift = member.bit_offset;
         if term.in_memory {
             term.steps.push(Step::Add(shift / 8));

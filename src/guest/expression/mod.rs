@@ -3,10 +3,12 @@
 
 mod access;
 mod compile;
+mod located;
 mod syntax;
 #[cfg(test)]
 mod tests;
 
 pub use access::Access;
-pub use compile::{Operand, TypeError, compile};
+pub use compile::{Operand, TypeError, compile, locate};
+pub use located::Located;
 pub use syntax::{Expression, Format, SyntaxError};

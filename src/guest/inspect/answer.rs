@@ -8,6 +8,9 @@ use std::{collections::BTreeMap, fmt};
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Answer {
+    Check(Checks),
+    Printed(Printed),
+    TypeLayout(TypeLayout),
     Registers { vcpus: Vec<Vcpu>, threads: Vec<SavedThread> },
     Processes(Processes),
     Environments(PerProcess<Environment>),
@@ -181,6 +184,98 @@ pub struct LoadedModule {
     pub name: Text,
     pub text_start: Hex,
     pub text_end: Hex,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Checks {
+    pub checks: Vec<Check>,
+    pub findings: Vec<Finding>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Check {
+    pub check: String,
+    pub status: CheckStatus,
+    /// What was covered, or why it could not be.
+    pub detail: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum CheckStatus {
+    Passed,
+    Failed,
+    NotChecked,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Finding {
+    pub check: String,
+    pub text: String,
+    pub vcpu: Option<usize>,
+    pub address: Option<Hex>,
+    /// Of a gate or of a system call.
+    pub index: Option<usize>,
+    pub pid: Option<u32>,
+    /// Of a process or a module.
+    pub name: Option<Text>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Printed {
+    pub expression: String,
+    #[serde(flatten)]
+    pub value: TypedValue,
+}
+
+/// The names of types, members and symbols are safe to print.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TypedValue {
+    /// That of a member.
+    pub name: Option<String>,
+    #[serde(rename = "type")]
+    pub of_type: Option<String>,
+    pub address: Option<Hex>,
+    /// A number for an integer, and a hex string for a pointer or a word without a type.
+    pub value: serde_json::Value,
+    /// What a pointer points to, or the name of an enumerator.
+    pub symbol: Option<String>,
+    pub string: Option<Text>,
+    pub members: Option<Vec<TypedValue>>,
+    pub elements: Option<Vec<TypedValue>>,
+    /// Whether there is more than is shown.
+    pub cut: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TypeLayout {
+    pub name: String,
+    /// What a typedef stands for.
+    pub same_as: Option<String>,
+    pub size: Option<u64>,
+    pub members: Vec<MemberLayout>,
+    pub enumerators: Vec<Enumerator>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MemberLayout {
+    pub name: Option<String>,
+    #[serde(rename = "type")]
+    pub of_type: String,
+    pub declaration: String,
+    pub offset: u64,
+    pub size: Option<u64>,
+    /// Where a bit field starts in the byte at `offset`, and its width.
+    pub bit_offset: Option<u8>,
+    pub bits: Option<u8>,
+    /// Those of a structure or union that has no name.
+    pub members: Vec<MemberLayout>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Enumerator {
+    pub name: String,
+    pub value: i64,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -133,6 +133,11 @@ impl Inspector<'_> {
 
     pub(super) fn page_ranges(&self, scope: Scope) -> Result<PageRanges, InspectError> {
         let tables = self.users_tables(scope)?;
+        if let Err(error) = self.target.read_u64(tables.root)
+            && error.is_the_dumps_fault()
+        {
+            return Err(error.into());
+        }
         let mut ranges: Vec<PageRange> = Vec::new();
         let whole = tables.pages(self.target, 0..=u64::MAX, |page| {
             let Access { write, execute, user } = page.access;

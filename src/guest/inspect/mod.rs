@@ -3,17 +3,25 @@
 
 mod answer;
 mod backtrace;
+mod check;
 mod functions;
+mod layouts;
 mod memory;
 mod names;
+mod print;
+#[cfg(test)]
+mod print_tests;
 pub mod process;
 mod processes;
 mod registers;
 pub mod text;
+mod text_kernel;
+mod values;
 
 pub use answer::*;
 pub use memory::parse_number;
 
+use super::expression::{SyntaxError, TypeError};
 use super::linux::{FindError, Kernel, Layout, ReadError, TaskInfo};
 use super::profile::Profile;
 use crate::target::Target;
@@ -25,6 +33,13 @@ pub const MAX_READ: u64 = 16 << 20;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Question {
+    Check,
+    Print {
+        expression: String,
+    },
+    Type {
+        name: String,
+    },
     Registers,
     Processes,
     /// The processes and their descendants, each before its children.
@@ -81,8 +96,8 @@ pub enum InspectError {
     #[error("there is no vCPU {index}; the guest has {count}, counted from 0")]
     NoVcpu { index: usize, count: usize },
     #[error(
-        "this needs a vCPU's registers, and a guest that its VMM has paused gives none; \
-         resume it, or name a process that is not running with --pid"
+        "this needs a vCPU's registers, which neither a guest that its VMM has paused nor a kdump \
+         vmcore gives; resume such a guest, or name a process that is not running with --pid"
     )]
     NoRegisters,
     #[error("no process has the page-table root {0:#x}; give --pid")]
@@ -111,6 +126,21 @@ pub enum InspectError {
     CoreTooLarge(u32),
     #[error("no function matches `{pattern}`{hint}")]
     NoFunction { pattern: String, hint: String },
+    #[error("`{0}` is not a known symbol, a register such as $rip, $current or task(PID)")]
+    UnknownName(String),
+    #[error("the register {0} is not available")]
+    NoRegister(&'static str),
+    #[error("the kernel has no structure, union, enumeration or typedef `{0}`")]
+    NoType(String),
+    #[error(
+        "the kernel's BTF lacks the type of `{0}`; cast it, as in ((struct NAME *)&{0})->MEMBER, \
+         or pass --vmlinux"
+    )]
+    UntypedVariable(String),
+    #[error(transparent)]
+    Syntax(#[from] SyntaxError),
+    #[error(transparent)]
+    Type(#[from] TypeError),
     #[error(transparent)]
     Kernel(#[from] ReadError),
     #[error(transparent)]
@@ -120,7 +150,10 @@ pub enum InspectError {
 /// Finds Linux through whichever vCPU maps it, or without registers by a search of all memory.
 pub fn find_kernel(target: &dyn Target, vmlinux: Option<&Layout>) -> Result<Kernel, FindError> {
     if target.vcpus().is_empty() {
-        return Kernel::search(target, vmlinux);
+        return match target.kernel_tables() {
+            Some(tables) => Kernel::mapped_by(target, tables, None, vmlinux),
+            None => Kernel::search(target, vmlinux),
+        };
     }
     let mut outcome = Err(FindError::NoKernel);
     for cpu in target.vcpus().iter().take(4) {
@@ -136,22 +169,27 @@ pub fn find_kernel(target: &dyn Target, vmlinux: Option<&Layout>) -> Result<Kern
 pub struct Inspector<'a> {
     pub target: &'a dyn Target,
     pub linux: Result<&'a Kernel, &'a FindError>,
-    /// The ELF file of a kernel that is not Linux, for its symbols.
+    /// The kernel's ELF file, for its types, and for its symbols if it is not Linux.
     pub elf: Option<&'a [u8]>,
     /// How to read such a kernel's tasks.
     pub profile: Option<&'a Profile>,
     /// Whether the registers include EFER and CR8, which QEMU's dumps lack.
     pub has_efer: bool,
+    /// Each vCPU's LSTAR; empty if they are not known.
+    pub lstar: &'a [u64],
 }
 
 impl<'a> Inspector<'a> {
     pub fn new(target: &'a dyn Target, linux: Result<&'a Kernel, &'a FindError>) -> Self {
-        Self { target, linux, elf: None, profile: None, has_efer: true }
+        Self { target, linux, elf: None, profile: None, has_efer: true, lstar: &[] }
     }
 
     pub fn answer(&self, question: &Question, scope: Scope) -> Result<Answer, InspectError> {
         Ok(match question {
             Question::Registers => self.registers(scope)?,
+            Question::Check => Answer::Check(self.check()?),
+            Question::Print { expression } => Answer::Printed(self.print(expression, scope)?),
+            Question::Type { name } => Answer::TypeLayout(self.type_layout(name)?),
             Question::Processes => Answer::Processes(self.processes(scope)?),
             Question::ProcessTree => Answer::Processes(self.process_tree(scope)?),
             Question::Environment => Answer::Environments(self.environments(scope)?),

@@ -1,5 +1,6 @@
 //! The answers of `inspect`, for people.
 
+use super::text_kernel;
 use super::{
     Answer, Backtrace, Bytes, Instruction, MappedRange, PageRange, PageRanges, Place, Translation,
     Vcpu, process,
@@ -26,6 +27,9 @@ pub fn write(out: &mut dyn Write, answer: &Answer) -> Result<()> {
         Answer::Files(list) => process::text::files(out, &list.processes),
         Answer::Sockets(list) => process::text::sockets(out, &list.sockets),
         Answer::Credentials(list) => separated(out, &list.processes, process::text::credentials),
+        Answer::Check(checks) => text_kernel::checks(out, checks),
+        Answer::Printed(printed) => text_kernel::typed_value(out, &printed.value),
+        Answer::TypeLayout(layout) => text_kernel::type_layout(out, layout),
         Answer::Backtraces { threads } => separated(out, threads, backtrace),
         Answer::Mappings { mappings: list } => mappings(out, list),
         Answer::PageRanges(list) => page_ranges(out, list),
@@ -87,6 +91,7 @@ pub fn warnings(answer: &Answer) -> Vec<String> {
             }
             lines
         }
+        Answer::Printed(printed) => text_kernel::untyped_note(printed).into_iter().collect(),
         Answer::PageRanges(list) if list.truncated => {
             vec!["the page tables map more than can be listed; they may refer to themselves".into()]
         }

@@ -4,9 +4,11 @@
 use super::btf::{self, Btf, BtfError};
 use super::image::Image;
 use super::kernel::read_btf;
-use super::space::{c_string, u32_at};
+use super::space::{c_string, u32_at, u64_at};
 use super::{Kernel, Module};
-use crate::guest::types::{MAX_NESTING, Member, Prototype, Type, TypeId, Types};
+use crate::guest::types::{
+    Declaration, MAX_NESTING, Member, Prototype, Type, TypeId, Types, underlying,
+};
 use crate::x86::{GuestText, PhysMemory};
 use std::hash::BuildHasher;
 use std::sync::Arc;
@@ -19,8 +21,13 @@ const STRUCT: u32 = 4;
 const UNION: u32 = 5;
 const ENUM: u32 = 6;
 const FORWARD: u32 = 7;
+const TYPEDEF: u32 = 8;
+const VOLATILE: u32 = 9;
+const CONST: u32 = 10;
 const FUNCTION: u32 = 12;
 const PROTOTYPE: u32 = 13;
+const VARIABLE: u32 = 14;
+const FLOAT: u32 = 16;
 const ENUM64: u32 = 19;
 const INT_SIGNED: u32 = 1 << 24;
 const MAX_NAME: usize = 128;
@@ -118,6 +125,38 @@ impl BtfTypes {
         self.find(name, &[STRUCT, UNION]).or_else(|| self.base.as_ref()?.find_record(name))
     }
 
+    /// Goes through all types, since what is not in the index is seldom asked for.
+    fn search(&self, name: &str, kinds: &[u32]) -> Option<u32> {
+        let is_it =
+            |it: Record| kinds.contains(&it.kind) && self.string(it.name) == name.as_bytes();
+        let mut all = 1..self.first_id() + self.starts.len() as u32;
+        all.find(|&id| self.describe(id).is_some_and(is_it))
+    }
+
+    fn declare(&self, id: u32) -> Option<Declaration> {
+        let record = self.describe(id)?;
+        let (name, inner) = (self.name(record.name), TypeId(record.size_or_type.into()));
+        let id_at = |bytes, at| u32_at(bytes, at).map(|id| TypeId(id.into()));
+        Some(match record.kind {
+            INT | FLOAT => Declaration::Base(name),
+            POINTER => Declaration::Pointer(inner),
+            ARRAY => Declaration::Array(id_at(record.rest, 0)?, u32_at(record.rest, 8)?.into()),
+            FORWARD if record.flag => Declaration::Tagged("union", name),
+            STRUCT | FORWARD => Declaration::Tagged("struct", name),
+            UNION => Declaration::Tagged("union", name),
+            ENUM | ENUM64 => Declaration::Tagged("enum", name),
+            TYPEDEF => Declaration::Typedef(name, inner),
+            VOLATILE => Declaration::Qualified("volatile", inner),
+            CONST => Declaration::Qualified("const", inner),
+            PROTOTYPE => {
+                let parameters = record.rest.chunks(8).take(record.count);
+                Declaration::Function(inner, parameters.filter_map(|it| id_at(it, 4)).collect())
+            }
+            kind if btf::ALIASES.contains(&kind) => Declaration::Qualified("", inner),
+            _ => return None,
+        })
+    }
+
     fn resolve(&self, mut id: u32) -> Option<Type> {
         for _ in 0..MAX_NESTING {
             if id == 0 {
@@ -180,6 +219,37 @@ impl Types for BtfTypes {
             }
         }
         Some(Prototype { parameters, result: TypeId(record.size_or_type.into()) })
+    }
+
+    fn declaration(&self, id: TypeId) -> Declaration {
+        let name = if id == TypeId::VOID { "void" } else { "?" };
+        self.declare(id.0 as u32).unwrap_or_else(|| Declaration::Base(name.into()))
+    }
+
+    fn enumerators(&self, id: TypeId) -> Vec<(String, i64)> {
+        let record = self.describe(underlying(self, id).0 as u32);
+        let Some(record) = record.filter(|it| matches!(it.kind, ENUM | ENUM64)) else {
+            return Vec::new();
+        };
+        let enumerator = |bytes: &[u8]| {
+            let value = match (record.kind, record.flag) {
+                (ENUM64, _) => u64_at(bytes, 4)? as i64,
+                (_, true) => (u32_at(bytes, 4)? as i32).into(),
+                (_, false) => u32_at(bytes, 4)?.into(),
+            };
+            Some((self.name(u32_at(bytes, 0)?), value))
+        };
+        let size = if record.kind == ENUM64 { 12 } else { 8 };
+        record.rest.chunks(size).take(record.count).filter_map(enumerator).collect()
+    }
+
+    fn named(&self, name: &str) -> Option<TypeId> {
+        let id = self.search(name, &[TYPEDEF, ENUM, ENUM64, INT]).filter(|_| !name.is_empty())?;
+        Some(TypeId(id.into()))
+    }
+
+    fn variable(&self, name: &str) -> Option<TypeId> {
+        Some(TypeId(self.describe(self.search(name, &[VARIABLE])?)?.size_or_type.into()))
     }
 }
 
@@ -255,6 +325,8 @@ mod tests {
             for id in 0..12 {
                 types.get(TypeId(id));
                 types.members(TypeId(id));
+                types.enumerators(TypeId(id));
+                crate::guest::spelling::spell(&types, TypeId(id), "name");
             }
         }
     }

@@ -3,7 +3,9 @@
 use super::VmlinuxError;
 use super::btf_types::BtfTypes;
 use super::dwarf::{Elf, Slice, section, with_dwarf};
-use crate::guest::types::{MAX_NESTING, Member, Prototype, Type, TypeId, Types};
+use crate::guest::types::{
+    Declaration, MAX_NESTING, Member, Prototype, Type, TypeId, Types, underlying,
+};
 use crate::x86::GuestText;
 use gimli::{AttributeValue, UnitOffset, constants as dw};
 use object::Object;
@@ -118,6 +120,50 @@ impl<'a> DwarfTypes<'a> {
         name.map(|name| GuestText::from(name.slice()).to_string()).unwrap_or_default()
     }
 
+    /// The first entry at the top of a unit that has this name and `is_wanted`.
+    fn search(&self, name: &str, is_wanted: impl Fn(&Entry<'a>, TypeId) -> bool) -> Option<TypeId> {
+        for (index, unit) in self.units.iter().enumerate() {
+            let mut tree = unit.entries_tree(None).ok()?;
+            let mut children = tree.root().ok()?.children();
+            while let Some(child) = children.next().ok()? {
+                let (entry, id) = (child.entry(), id_of(index, child.entry().offset()));
+                let Some(found) = entry.attr_value(dw::DW_AT_name) else { continue };
+                let found = self.dwarf.attr_string(unit, found).ok()?;
+                if found.slice() == name.as_bytes() && is_wanted(entry, id) {
+                    return Some(id);
+                }
+            }
+        }
+        None
+    }
+
+    fn declare(&self, id: TypeId) -> Option<Declaration> {
+        let entry = self.entry(id)?;
+        let (name, inner) = (self.name(&entry, id), type_of(&entry, id));
+        Some(match entry.tag() {
+            dw::DW_TAG_base_type => Declaration::Base(name),
+            dw::DW_TAG_pointer_type => Declaration::Pointer(inner),
+            dw::DW_TAG_array_type => match self.resolve(id)? {
+                Type::Array { element, length } => Declaration::Array(element, length),
+                _ => return None,
+            },
+            dw::DW_TAG_structure_type => Declaration::Tagged("struct", name),
+            dw::DW_TAG_union_type => Declaration::Tagged("union", name),
+            dw::DW_TAG_enumeration_type => Declaration::Tagged("enum", name),
+            dw::DW_TAG_typedef => Declaration::Typedef(name, inner),
+            dw::DW_TAG_const_type => Declaration::Qualified("const", inner),
+            dw::DW_TAG_volatile_type => Declaration::Qualified("volatile", inner),
+            dw::DW_TAG_restrict_type | dw::DW_TAG_atomic_type => Declaration::Qualified("", inner),
+            dw::DW_TAG_subroutine_type => {
+                let named = self.children(id, dw::DW_TAG_formal_parameter)?;
+                let more = self.children(id, dw::DW_TAG_unspecified_parameters)?;
+                let parameters = named.iter().chain(&more).map(|entry| type_of(entry, id));
+                Declaration::Function(inner, parameters.collect())
+            }
+            _ => return None,
+        })
+    }
+
     fn resolve(&self, mut id: TypeId) -> Option<Type> {
         for _ in 0..MAX_NESTING {
             if id == TypeId::VOID {
@@ -207,5 +253,42 @@ impl Types for DwarfTypes<'_> {
             parameters.push((self.name(&entry, id), type_of(&entry, id)));
         }
         Some(Prototype { parameters, result: type_of(&self.entry(id)?, id) })
+    }
+
+    fn declaration(&self, id: TypeId) -> Declaration {
+        match id {
+            TypeId::VOID => Declaration::Base("void".into()),
+            _ => self.declare(id).unwrap_or_else(|| Declaration::Base("?".into())),
+        }
+    }
+
+    fn enumerators(&self, id: TypeId) -> Vec<(String, i64)> {
+        let id = underlying(self, id);
+        let mut enumerators = Vec::new();
+        for entry in self.children(id, dw::DW_TAG_enumerator).unwrap_or_default() {
+            let value = match entry.attr_value(dw::DW_AT_const_value) {
+                Some(AttributeValue::Sdata(value)) => Some(value),
+                other => other.and_then(|value| value.udata_value()).map(|value| value as i64),
+            };
+            enumerators.extend(value.map(|value| (self.name(&entry, id), value)));
+        }
+        enumerators
+    }
+
+    fn named(&self, name: &str) -> Option<TypeId> {
+        let tags = [dw::DW_TAG_typedef, dw::DW_TAG_enumeration_type, dw::DW_TAG_base_type];
+        self.search(name, |it, _| tags.contains(&it.tag()) && !it.has_attr(dw::DW_AT_declaration))
+    }
+
+    fn variable(&self, name: &str) -> Option<TypeId> {
+        let is_variable = |entry: &Entry<'_>| entry.tag() == dw::DW_TAG_variable;
+        // A declaration can leave out the length of an array.
+        let is_whole = |entry: &Entry<'_>, id| {
+            is_variable(entry)
+                && !matches!(self.get(type_of(entry, id)), Type::Array { length: 0, .. })
+        };
+        let id =
+            self.search(name, is_whole).or_else(|| self.search(name, |it, _| is_variable(it)))?;
+        Some(type_of(&self.entry(id)?, id))
     }
 }

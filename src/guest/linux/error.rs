@@ -14,6 +14,8 @@ pub enum FindError {
         "the kernel's kallsyms lacks `{0}`; build it with CONFIG_KALLSYMS_ALL=y, or pass --vmlinux"
     )]
     MissingSymbol(&'static str),
+    #[error("this partial dump holds none that can be found")]
+    NotInDump,
     #[error("its memory holds several kernels, and only registers could tell which one runs")]
     SeveralKernels,
     #[error("--vmlinux is a different build from the guest's kernel, which is \"{running}\"")]
@@ -48,6 +50,13 @@ pub enum ReadError {
     Damaged { what: &'static str, at: VirtAddr },
     #[error("the kernel names the object at {0} in a way that this release does not know")]
     UnknownNaming(VirtAddr),
+}
+
+impl ReadError {
+    /// A pointer in the kernel's `what` could not be followed.
+    pub(super) fn bad_pointer(what: &'static str, cause: MemoryError) -> Self {
+        if cause.is_the_dumps_fault() { cause.into() } else { Self::BadPointer { what, cause } }
+    }
 }
 
 /// The optional offset `$field` of a layout, or an early return that names it.

@@ -16,22 +16,31 @@ use crate::x86::{
 
 /// The variables that are read. Only CONFIG_KALLSYMS_ALL or a vmlinux file names them.
 pub(super) const VARIABLES: &[&str] = &[
+    "__cpu_online_mask",
     "__end_init_stack",
     "__end_init_task",
+    "__per_cpu_end",
     "__per_cpu_offset",
+    "__per_cpu_start",
     "__preempt_count",
     "__start_orc_unwind",
     "__start_orc_unwind_ip",
     "__stop_orc_unwind_ip",
+    "__supported_pte_mask",
     "__top_init_kernel_stack",
     "__tracepoint_sched_waking",
+    "_end",
     "_printk_rb_static_descs",
     "_printk_rb_static_infos",
+    "boot_cpu_data",
     "btf_modules",
     "cpu_caps_set",
+    "cr4_pinned_bits",
     "current_task",
+    "efi_mm",
     "gate_vma",
     "idle_threads",
+    "idt_table",
     "init_mm",
     "init_pid_ns",
     "init_stack",
@@ -39,6 +48,7 @@ pub(super) const VARIABLES: &[&str] = &[
     "init_task",
     "init_top_pgt",
     "jiffies_64",
+    "kernel_set_to_readonly",
     "linux_banner",
     "log_buf",
     "log_buf_len",
@@ -119,7 +129,7 @@ impl Kernel {
         Self::mapped_by(memory, cpu.page_table(), text_hint, vmlinux)
     }
 
-    pub(super) fn mapped_by(
+    pub fn mapped_by(
         memory: &dyn PhysMemory,
         tables: PageTable,
         text_hint: Option<VirtAddr>,
@@ -240,6 +250,12 @@ impl Kernel {
             // Without CONFIG_SMP, per-CPU variables are plain ones.
             None => Ok(VirtAddr(0)),
         }
+    }
+
+    /// Whether the variable at `address` has one copy for each CPU.
+    pub fn is_per_cpu(&self, address: VirtAddr) -> bool {
+        let [start, end] = ["__per_cpu_start", "__per_cpu_end"].map(|it| self.symbols.address(it));
+        start.zip(end).is_some_and(|(start, end)| (start..end).contains(&address))
     }
 
     /// How many CPUs the kernel has made room for.

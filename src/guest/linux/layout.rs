@@ -292,6 +292,7 @@ layout! {
 
         module_list: "module.list",
         module_name: "module.name",
+        module_own_address: "module.mkobj.mod",
         module_kallsyms: "module.kallsyms",
         module_core_base: "module.core_layout.base",
         module_core_text_size: "module.core_layout.text_size",
@@ -305,6 +306,7 @@ layout! {
         module_jump_count: "module.num_jump_entries",
         module_static_calls: "module.static_call_sites",
         module_static_call_count: "module.num_static_call_sites",
+        cpu_features: "cpuinfo_x86.x86_capability",
         btf_module_list: "btf_module.list",
         btf_module_owner: "btf_module.module",
         btf_module_types: "btf_module.btf",

@@ -81,7 +81,7 @@ impl TreeWalk<'_> {
         }
         // A parent pointer, the last address of each slot but the final one, and the slots.
         let words = self.space.words(at, NODE_WORDS);
-        let words = words.map_err(|cause| ReadError::BadPointer { what, cause })?;
+        let words = words.map_err(|cause| ReadError::bad_pointer(what, cause))?;
         let (pivots, slots) = words[1..].split_at(slot_count - 1);
         for (index, &slot) in slots[..slot_count].iter().enumerate() {
             let pivot = pivots.get(index).copied().filter(|&pivot| pivot != 0 || index == 0);

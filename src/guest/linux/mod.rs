@@ -17,6 +17,7 @@ mod feature;
 mod hidden;
 mod image;
 mod infer;
+mod integrity;
 mod kallsyms;
 mod kernel;
 mod layout;

@@ -9,7 +9,7 @@ use super::{
 use crate::x86::{GuestText, PAGE_SIZE, PhysMemory, VirtAddr};
 use std::ops::Range;
 
-const MAX_MODULES: usize = 16_384;
+pub(super) const MAX_MODULES: usize = 16_384;
 /// The largest modules (GPU drivers) have about 50,000.
 const MAX_SYMBOLS: usize = 1 << 19;
 const MAX_STRING_BYTES: usize = 32 << 20;

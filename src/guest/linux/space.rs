@@ -93,7 +93,7 @@ impl Space<'_> {
         limit: usize,
         mut visit: impl FnMut(VirtAddr) -> Result<(), ReadError>,
     ) -> Result<(), ReadError> {
-        let next = |at| self.pointer(at).map_err(|cause| ReadError::BadPointer { what, cause });
+        let next = |at| self.pointer(at).map_err(|cause| ReadError::bad_pointer(what, cause));
         let mut seen = FxHashSet::default();
         let mut node = next(head)?;
         while node != head {

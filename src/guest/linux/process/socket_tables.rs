@@ -127,7 +127,7 @@ impl ProcessReader<'_> {
         if table.head + 8 > table.bucket_size || table.bucket_size > MAX_BUCKET_SIZE {
             return Err(ReadError::Damaged { what, at: table.start });
         }
-        let bad_pointer = |cause| ReadError::BadPointer { what, cause };
+        let bad_pointer = |cause| ReadError::bad_pointer(what, cause);
         for first in (0..table.count).step_by(BUCKETS_AT_ONCE as usize) {
             let size = BUCKETS_AT_ONCE.min(table.count - first) * table.bucket_size;
             let buckets = self.space.bytes(table.start + first * table.bucket_size, size as usize);

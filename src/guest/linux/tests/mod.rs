@@ -166,6 +166,7 @@ fn the_log_of_kernels_before_5_10_is_read_across_its_wrap() {
 
 #[test]
 fn mutated_kernels_never_panic_or_hang() {
+    use Question::*;
     let mut guest = Guest::new();
     let used = guest.used();
     let mut random = Random(7);
@@ -177,9 +178,9 @@ fn mutated_kernels_never_panic_or_hang() {
         }
         if let Ok(kernel) = Kernel::find(&guest, &guest.cpu[0], None, None) {
             found += 1;
-            for question in
-                [Question::Processes, Question::Registers, Question::Backtrace, Question::Log]
-            {
+            let print = Print { expression: "init_task".into() };
+            let layout = Type { name: "task_struct".into() };
+            for question in [Processes, Registers, Backtrace, Log, Check, print, layout] {
                 let _ = Inspector::new(&guest, Ok(&kernel)).answer(&question, Scope::Machine);
             }
         }
