@@ -107,6 +107,7 @@ impl FailedRun<'_> {
             (*host != HostChoice::Auto).then(|| format!("--host {host:?}").to_lowercase()),
             outer_kernel.as_deref().map(|path| format!("--outer-kernel {}", shell_word(path))),
             timeout.map(|timeout| format!("--timeout {}s", timeout.as_secs_f64())),
+            self.options.warm.then(|| "--warm".into()),
             (*repeat > 1).then(|| format!("--repeat {repeat}")),
         ];
         let command = format!("guestscope test {}", shell_word(&self.test.manifest));

@@ -49,6 +49,8 @@ fn restore(
         Some(Err(reason)) => Err(reason.to_string()),
         Some(Ok(image)) => match hosts.restore(host, launch, image, user.interrupted) {
             Ok(guest) => Ok(Some(guest)),
+            // The session then ends as any that is interrupted.
+            Err(BackendError::Interrupted) => Ok(None),
             Err(error) => Err(format!("the warm start failed: {error}")),
         },
     }
