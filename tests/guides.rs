@@ -2,7 +2,7 @@
 //! block, in order, in a fresh folder for each page. A line must exit with 0, or with N if it ends
 //! in `# exit N`. One that ends in `&` runs in the background: when its page is done, it must still
 //! be running or have exited with 0. Output is not compared. Commands that cannot run anywhere
-//! belong in `sh` blocks.
+//! belong in `sh` blocks. A shell in the default Linux guest starts warm, which saves a boot.
 
 use std::{
     env, fs,
@@ -34,6 +34,16 @@ fn commands(page: &str) -> Vec<String> {
     commands
 }
 
+/// A guest of another shape would have to boot for its snapshot, which saves nothing.
+fn warm(line: &str) -> String {
+    let shapes =
+        ["--warm", "--cmdline", "--cpus", "--module", "--share", "--host-root", "--attach"];
+    match shapes.iter().any(|flag| line.contains(flag)) {
+        true => line.into(),
+        false => line.replacen(" -- sh -c ", " --warm -- sh -c ", 1),
+    }
+}
+
 /// A command that has been started, in a process group of its own. Dropping it stops it.
 struct Job {
     line: String,
@@ -49,7 +59,7 @@ impl Job {
         let mut shell = Command::new("timeout");
         // Without pipefail, a pipeline's last command would hide a failure of the others.
         shell.args(["-k", "5", SECONDS_A_COMMAND, "bash", "-o", "pipefail", "-c"]);
-        shell.arg(line.trim_end_matches('&'));
+        shell.arg(warm(line.trim_end_matches('&')));
         shell.current_dir(folder).env("PATH", path).process_group(0);
         shell.stdin(Stdio::null()).stdout(Stdio::null()).stderr(stderr.reopen().unwrap());
         Self { line: line.into(), child: shell.spawn().unwrap(), stderr }

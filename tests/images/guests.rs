@@ -33,7 +33,7 @@ kill -TERM $$
         export PASSED='from the host'
         set -- 'two words' '"double" '\''single'\' '' '$HOME;*' "$(printf 'line\nbreak \377')" --help
         SET=a=b OUT=on-host './a script' "$@" < input > expected 2> /dev/null || host=$?
-        $G run --timeout 200s --copy data --copy narrow:./ --env PASSED --env SET=a=b --env OUT=/results \
+        $G run --warm --timeout 200s --copy data --copy narrow:./ --env PASSED --env SET=a=b --env OUT=/results \
             --results in-guest -- './a script' "$@" < input > output 2> errors || guest=$?
         grep -v '^guestscope: ' errors | tee /dev/stderr | cmp - /dev/fd/3 3<<END
 to stderr

@@ -155,6 +155,19 @@ fn long_a_warm_guest_has_the_files_of_a_cold_one() {
 
 #[test]
 #[ignore = "it is slow: scripts/test-long runs it"]
+fn long_one_snapshot_serves_shares_of_different_folders() {
+    let scratch = Scratch::default();
+    let script = format!(
+        "for name in one two; do mkdir $name; echo $name > $name/in
+            $G run {TIMEOUT} --warm --host-root --share-rw $name -- sh -c \"cp $name/in $name/out; {BOOT} > $name/boot\"
+        done
+        cmp one/boot two/boot; cat one/out two/out"
+    );
+    assert_eq!(stdout(shell(&scratch.path(""), &script)), "one\ntwo\n");
+}
+
+#[test]
+#[ignore = "it is slow: scripts/test-long runs it"]
 fn long_a_guest_that_cannot_start_warm_starts_cold() {
     let scratch = Scratch::default();
     scratch.compile("workload.c", "init", &["-static", "-pthread"]);

@@ -17,7 +17,7 @@ fn report(folder: &Path, file: &str) -> Value {
 fn sysrq_gives_status_123_a_crash_report_and_a_dump() {
     let folder = tempfile::tempdir().unwrap();
     let folder = folder.path();
-    let arguments = "record -e syscall -F 1000 --call-graph dwarf --ring 16K --dump core --timeout 280s -- sh -c";
+    let arguments = "record --warm -e syscall -F 1000 --call-graph dwarf --ring 16K --dump core --timeout 280s -- sh -c";
     let script = "i=0; while [ $i -lt 200 ]; do echo >/dev/null; i=$((i+1)); done; \
                   echo -n culprit >/proc/self/comm; echo c >/proc/sysrq-trigger";
     let output = guestscope(folder, arguments).arg(script).output().unwrap();

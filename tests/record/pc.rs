@@ -12,7 +12,7 @@ const HALTED: &str = "the guest's kernel halted";
 fn linux_that_halts_ends_the_run_and_linux_that_sleeps_does_not() {
     let scratch = Scratch::default();
     let program = ["sh", "-c", "sleep 0.5; echo awake; sleep 0.1; halt -f"];
-    let ran = scratch.run(&[&["run", TIMEOUT, "--"], &program[..]].concat());
+    let ran = scratch.run(&[&["run", TIMEOUT, "--warm", "--"], &program[..]].concat());
     assert_eq!(ran.expect(123).saying(HALTED).stdout, "awake\n");
     // The kernel says nothing of its halt here.
     let ran = record_program(&scratch, &["--cpus=2", "--cmdline=loglevel=0"], &program);

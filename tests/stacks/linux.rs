@@ -311,7 +311,7 @@ cc -O1 -static -nostartfiles stepped.c -o root/p/stepped; rm root/p/static* root
     let script = "/p/framed64 leaf 400; /p/framed32 leaf 400; /p/stepped";
     let recording = Recording::make(
         prepare,
-        &format!("-F 400 -g -e step:sum --copy root/p:/p -- sh -c '{script}'"),
+        &format!("--warm -F 400 -g -e step:sum --copy root/p:/p -- sh -c '{script}'"),
     );
     for name in ["framed64", "framed32"] {
         assert_nearly_all(name, recording.in_function(name, "leaf"), |sample| {

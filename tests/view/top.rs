@@ -105,7 +105,7 @@ fn top_sorts_filters_pauses_and_opens_a_process() {
     }
     let busy =
         r"printf '\033[2Jhot' > /proc/self/comm; echo said by the guest; while :; do :; done";
-    let args = ["top", "-d", "500ms", "--timeout", "300s", "--", "sh", "-c", busy];
+    let args = ["top", "--warm", "-d", "500ms", "--timeout", "300s", "--", "sh", "-c", busy];
     let terminal = Terminal::run(tempfile::tempdir().unwrap(), &args);
     let screen = terminal.wait("busy process", |screen| {
         let row = first_row(screen);
