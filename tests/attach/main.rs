@@ -7,5 +7,6 @@ pub mod common;
 mod inspect;
 mod libvirt;
 mod patch;
+mod processes;
 mod recording;
 mod safety;
