@@ -1,4 +1,4 @@
-/* Loads tamper_module.c into whichever kernel runs it, by linking it against /proc/kallsyms and the
+/* Loads a test module into whichever kernel runs it, by linking it against /proc/kallsyms and the
    kernel's BTF. Before that it prints the tests' witnesses as KEY=VALUE and "ready", and waits for a line. */
 #define _GNU_SOURCE
 #include <elf.h>

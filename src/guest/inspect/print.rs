@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 /// How long the search through the modules' types may keep a guest paused.
 const MODULE_SEARCH_TIME: Duration = Duration::from_secs(5);
 
-/// A kernel's BTF has the types of its per-CPU variables alone. These are the types of others
+/// A kernel's BTF has at most the types of its per-CPU variables. These are the types of others
 /// that have been the same from Linux 5.10 on.
 #[rustfmt::skip]
 const VARIABLES: &[(&str, &str)] = &[
@@ -26,7 +26,8 @@ const VARIABLES: &[(&str, &str)] = &[
     ("init_uts_ns", "uts_namespace"), ("iomem_resource", "resource"),
     ("ioport_resource", "resource"), ("jiffies", "u64"), ("jiffies_64", "u64"),
     ("modules", "list_head"), ("nr_cpu_ids", "u32"), ("nr_threads", "s32"),
-    ("root_task_group", "task_group"), ("super_blocks", "list_head"), ("total_forks", "u64"),
+    ("root_task_group", "task_group"), ("runqueues", "rq"), ("super_blocks", "list_head"),
+    ("total_forks", "u64"),
 ];
 
 /// What the names in one expression mean.
