@@ -9,21 +9,30 @@ use std::ops::Range;
 const MAX_BYTES: usize = 8 << 20;
 /// Each also takes a pointer on the new stack.
 const MAX_STRINGS: usize = 1 << 20;
+/// In all processes together. An empty one is a single byte in the guest, but 24 in an answer.
+const MAX_STRINGS_IN_ALL: usize = 1 << 23;
 /// The kernel has room for about 30.
 const MAX_AUXILIARY_PAIRS: u64 = 64;
 
-fn strings(bytes: &[u8]) -> Result<Vec<GuestText>, ReadError> {
-    if bytes.is_empty() {
-        return Ok(Vec::new());
-    }
-    if memchr::memchr_iter(0, bytes).count() > MAX_STRINGS {
-        return Err(ReadError::TooLong { what: "list of strings", limit: MAX_STRINGS });
-    }
-    let bytes = bytes.strip_suffix(b"\0").unwrap_or(bytes);
-    Ok(bytes.split(|&byte| byte == 0).map(GuestText::from).collect())
-}
-
 impl ProcessReader<'_> {
+    fn strings(&self, bytes: &[u8]) -> Result<Vec<GuestText>, ReadError> {
+        if bytes.is_empty() {
+            return Ok(Vec::new());
+        }
+        let what = "list of strings";
+        let count = memchr::memchr_iter(0, bytes).count();
+        if count > MAX_STRINGS {
+            return Err(ReadError::TooLong { what, limit: MAX_STRINGS });
+        }
+        let total = self.strings_read.get() + count;
+        if total > MAX_STRINGS_IN_ALL {
+            return Err(ReadError::TooLong { what, limit: MAX_STRINGS_IN_ALL });
+        }
+        self.strings_read.set(total);
+        let bytes = bytes.strip_suffix(b"\0").unwrap_or(bytes);
+        Ok(bytes.split(|&byte| byte == 0).map(GuestText::from).collect())
+    }
+
     /// Where the arguments and the environment lie. Without types, the four bounds are neighbours.
     fn string_areas(&self, mm: VirtAddr) -> Result<[Range<u64>; 2], ReadError> {
         let layout = self.layout;
@@ -54,7 +63,7 @@ impl ProcessReader<'_> {
         let [arguments, environment] = self.string_areas(mm)?;
         let bytes = self.user_bytes(mm, arguments.clone())?;
         if bytes.last().is_none_or(|&last| last == 0) {
-            return strings(&bytes);
+            return self.strings(&bytes);
         }
         // The program has written a title over its arguments, and perhaps on into its environment.
         let mut end = arguments.end;
@@ -68,7 +77,7 @@ impl ProcessReader<'_> {
     /// As in /proc/PID/environ: what the process started with, not what `setenv` has made of it.
     pub fn environment(&self, mm: VirtAddr) -> Result<Vec<GuestText>, ReadError> {
         let [_, environment] = self.string_areas(mm)?;
-        strings(&self.user_bytes(mm, environment)?)
+        self.strings(&self.user_bytes(mm, environment)?)
     }
 
     /// As in /proc/PID/auxv: pairs of words of this width, up to the one of the type 0.

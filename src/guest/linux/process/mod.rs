@@ -24,7 +24,7 @@ pub use threads::UserState;
 
 use super::{Kernel, Layout, ReadError, space::Space};
 use crate::x86::{PageTable, PhysAddr, PhysMemory, VirtAddr};
-use std::cell::OnceCell;
+use std::cell::{Cell, OnceCell};
 
 /// Reads the processes of a kernel that stands still.
 pub struct ProcessReader<'a> {
@@ -33,6 +33,7 @@ pub struct ProcessReader<'a> {
     space: Space<'a>,
     per_cpu_bases: OnceCell<Vec<VirtAddr>>,
     first_page_structure: OnceCell<Result<u64, ReadError>>,
+    strings_read: Cell<usize>,
 }
 
 impl<'a> ProcessReader<'a> {
@@ -44,6 +45,7 @@ impl<'a> ProcessReader<'a> {
             space: Space { direct_map, ..kernel.space(memory) },
             per_cpu_bases: OnceCell::new(),
             first_page_structure: OnceCell::new(),
+            strings_read: Cell::new(0),
         })
     }
 
