@@ -23,7 +23,10 @@ struct Missing {
 impl Missing {
     fn warn(&self, warnings: &mut Warnings) {
         let causes = [
-            (self.swapped, "that are swapped out"),
+            (
+                self.swapped,
+                "that are swapped out; where a file is mapped, gdb shows its bytes instead",
+            ),
             (
                 self.in_files,
                 "of mapped files that are not in memory; gdb looks for them in the files",
