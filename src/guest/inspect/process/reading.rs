@@ -1,9 +1,9 @@
 //! Reads an address space page by page, from wherever each page is, and says why one is absent.
 
 use crate::guest::inspect::Inspector;
-use crate::guest::linux::Mapping;
 use crate::guest::linux::process::{Content, ProcessReader};
 use crate::guest::linux::resident::{self, Residence};
+use crate::guest::linux::{Mapping, ReadError};
 use crate::x86::{MemoryError, PAGE_SIZE, PageTable, PhysAddr, VirtAddr};
 use std::cell::OnceCell;
 
@@ -72,23 +72,29 @@ impl<'a> Pages<'a> {
             Residence::At(place) => return Ok(place),
             Residence::Swapped => SWAPPED,
             Residence::Never => match self.content(address) {
-                Some(Content::At(page)) => return Ok(page + address.0 % PAGE_SIZE),
-                Some(Content::Untouched) => "not yet touched",
-                Some(Content::NotLoaded) => "not loaded from its file or device",
-                Some(Content::Swapped) => SWAPPED,
+                Some(Ok(Content::At(page))) => return Ok(page + address.0 % PAGE_SIZE),
+                Some(Ok(Content::Untouched)) => "not yet touched",
+                Some(Ok(Content::NotLoaded)) => "not loaded from its file or device",
+                Some(Ok(Content::Swapped)) => SWAPPED,
+                Some(Err(error)) => {
+                    log::debug!("cannot look up {address}: {error}");
+                    "in a damaged mapping"
+                }
                 None => NOT_MAPPED,
             },
         };
         Err(Absence::Because(reason))
     }
 
-    fn content(&self, address: VirtAddr) -> Option<Content> {
+    /// None if no mapping is known to have the address.
+    fn content(&self, address: VirtAddr) -> Option<Result<Content, ReadError>> {
         let (kernel, memory, mm) = (self.inspector.linux.ok()?, self.inspector.target, self.mm?);
         let read = || ProcessReader::new(kernel, memory).ok().zip(kernel.mappings(memory, mm).ok());
         let (reader, mappings) = self.mappings.get_or_init(read).as_ref()?;
         let next = mappings.partition_point(|mapping| mapping.range.end <= address.0);
         let mapping = mappings.get(next).filter(|mapping| mapping.range.contains(&address.0))?;
         let page = address.0 - address.0 % PAGE_SIZE;
-        Some(reader.contents(mm, mapping, page..page + PAGE_SIZE).ok()?.first()?.content)
+        let runs = reader.contents(mm, mapping, page..page + PAGE_SIZE);
+        runs.map(|runs| runs.first().map(|run| run.content)).transpose()
     }
 }

@@ -281,6 +281,10 @@ fn a_page_cache_that_contains_itself_gives_no_core() {
     assert!(plan(&model).unwrap().contains("the core lacks 4 KiB that are swapped out"));
     model.put(model.cache_node + at(LAYOUT.xa_node_slots), model.cache_node + 2);
     assert!(plan(&model).unwrap_err().to_string().contains("page cache at"));
+    let address = "0x8000".into();
+    let read = Question::Read { address, length: 1, disassemble: false, skip_absent: false };
+    let refusal = model.ask(read, Scope::Pid(7)).unwrap_err().to_string();
+    assert!(refusal.contains("0x8000 is in a damaged mapping"), "{refusal}");
 }
 
 #[test]
