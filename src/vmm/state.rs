@@ -21,6 +21,9 @@ const MTRRS: [RangeInclusive<u32>; 5] =
     [0x200..=0x20f, 0x250..=0x250, 0x258..=0x259, 0x268..=0x26f, 0x2ff..=0x2ff];
 /// It has those of Hyper-V, which our guests are not offered.
 const HYPER_V_MSRS: RangeInclusive<u32> = 0x4000_0000..=0x4000_ffff;
+const MSR_TSC: u32 = 0x10;
+/// Days later than the end of any boot.
+const DISTANT_TSC: u64 = 1 << 50;
 /// A time on the TSC, so it is written after that.
 const MSR_TSC_DEADLINE: u32 = 0x6e0;
 const TSS_BUSY: u8 = 2;
@@ -115,6 +118,9 @@ impl Vm {
         // The interrupts that this raises are overwritten below.
         vm.bus.replay(&state.accesses);
         let is_amd = cpuid::shared(kvm, &[])?.is_amd();
+        // KVM keeps the TSC as it is if a write is within a second of it. Older kernels do so even
+        // for the first write, and the TSC of a guest that booted in a second would go back to 0.
+        vcpus[0].set_msr(MSR_TSC, DISTANT_TSC)?;
         for (vcpu, saved) in vcpus.iter().zip(&state.vcpus) {
             restore_vcpu(vcpu, saved, is_amd)?;
         }
