@@ -3,12 +3,12 @@
 //! lost one with it, so the user's side keeps causing some.
 
 use crate::backend::{BackendError, Control, Request};
-use crate::util::spawn;
+use crate::util::{clock, spawn};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use std::io::{self, Write};
 use std::os::unix::net::UnixStream;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 /// The longest that a processor is stuck.
 const PERIOD: Duration = Duration::from_millis(200);
@@ -31,8 +31,8 @@ pub fn until_readable(
     interrupted: fn() -> bool,
 ) -> io::Result<()> {
     let period = Timespec { tv_sec: 0, tv_nsec: PERIOD.subsec_nanos().into() };
-    let start = Instant::now();
-    while start.elapsed() < timeout {
+    let start = clock::now();
+    while clock::now() - start < timeout {
         if interrupted() {
             return Err(io::ErrorKind::Interrupted.into());
         }

@@ -5,7 +5,7 @@ use crate::backend::BackendError;
 use crate::capture::console::{ConsoleWatch, Finding};
 use crate::image::{Blob, SnapshotWriter};
 use crate::trace::CrashKind;
-use crate::util::LogError;
+use crate::util::{LogError, clock};
 use crate::vmm::devices::{Handover, Seed};
 use crate::vmm::signals::ThreadId;
 use crate::vmm::{Exit, Vcpu, Vm, confine_this_thread};
@@ -13,7 +13,7 @@ use crate::x86::{PhysAddr, PhysMemory};
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::mpsc::{self, Receiver};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 const INTERRUPT_CHECK_PERIOD: Duration = Duration::from_millis(50);
 /// RAM is a whole number of these.
@@ -96,8 +96,8 @@ fn first_outcome(
     ended: &Receiver<Result<(), BackendError>>,
     limit: WaitLimit,
 ) -> Result<(), BackendError> {
-    let start = Instant::now();
-    while start.elapsed() < limit.time {
+    let start = clock::now();
+    while clock::now() - start < limit.time {
         if (limit.interrupted)() {
             return Err(BackendError::Interrupted);
         }
