@@ -69,9 +69,9 @@ fn program(device_calls: Option<&[libc::c_long]>) -> Result<BpfProgram, seccompi
 
 /// Signals that are sent to the whole process. Their handlers may need calls that the filter refuses,
 /// so the signal would be lost if the kernel chose a confined thread for it.
-const PROCESS_SIGNALS: [libc::c_int; 9] = {
+const PROCESS_SIGNALS: [libc::c_int; 10] = {
     use libc::*;
-    [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGCHLD, SIGWINCH]
+    [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGCHLD, SIGWINCH, SIGTSTP]
 };
 
 /// Confines the calling thread for good, to what a vCPU needs.
@@ -118,7 +118,9 @@ mod tests {
             vmm_sys_util::signal::get_blocked_signals().unwrap()
         });
         let blocked = confined.join().unwrap();
-        assert!(blocked.contains(&libc::SIGINT) && blocked.contains(&libc::SIGTERM), "{blocked:?}");
+        for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGTSTP] {
+            assert!(blocked.contains(&signal), "{blocked:?}");
+        }
     }
 
     #[test]
