@@ -90,3 +90,10 @@ fn a_command_can_be_repeated_even_if_it_copies_its_earlier_outputs() {
         gs inspect dump copy --core core; done; cat boot.log text; grep -c '<?xml' results";
     assert!(bash(&scratch, commands).expect(0).stdout.ends_with("..1\n"));
 }
+
+#[test]
+fn junit_on_standard_output_is_added_to_a_log() {
+    let commands = "echo earlier > job; gs test m.toml --junit /dev/stdout >> job && cat job";
+    let log = bash(&with_inputs(), commands).expect(0).stdout;
+    assert!(log.starts_with("earlier\n") && log.contains("<?xml"), "{log}");
+}

@@ -135,9 +135,16 @@ fn unwritable(path: &Path) -> String {
     format!("cannot write the results to {}", path.display())
 }
 
+/// Such as /dev/stdout. What it leads to may hold other lines, so it is only added to.
+fn is_descriptor(path: &Path) -> bool {
+    path.starts_with("/dev") && path.is_symlink()
+}
+
 impl JunitFile {
     fn open(path: PathBuf) -> anyhow::Result<Self> {
-        outputs::claim("--junit", &path, FileKind::Xml)?;
+        if !is_descriptor(&path) {
+            outputs::claim("--junit", &path, FileKind::Xml)?;
+        }
         let file = File::options().append(true).create(true).open(&path);
         Ok(Self { file: file.with_context(|| unwritable(&path))?, path })
     }
@@ -145,9 +152,7 @@ impl JunitFile {
     fn write(mut self, outcomes: &[Outcome], elapsed: Duration) -> anyhow::Result<()> {
         let mut xml = Vec::new();
         runner::junit::write(&mut xml, outcomes, elapsed)?;
-        // What a descriptor such as /dev/stdout leads to has our own lines in it by now.
-        let is_descriptor = self.path.starts_with("/dev") && self.path.is_symlink();
-        if self.path.is_file() && !is_descriptor {
+        if self.path.is_file() && !is_descriptor(&self.path) {
             overwrite::check_output(&self.path, FileKind::Xml)
                 .map_err(|conflict| outputs::refusal("--junit", &self.path, &conflict))?;
             self.file.set_len(0).with_context(|| unwritable(&self.path))?;
