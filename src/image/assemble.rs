@@ -7,6 +7,7 @@ use std::path::Path;
 use super::cmdline::{argument, join};
 use super::inputs::{Inputs, Kernel};
 use super::linux::{self, Initramfs};
+use super::manifest::CrashRule;
 use super::root_disk::{self, DiskBoot};
 use super::{
     Archive, Blob, Image, ImageError, InitrdFile, NotWarm, Request, Share, WarmImage, blob,
@@ -67,7 +68,15 @@ pub fn assemble(request: &Request, inputs: &mut Inputs) -> Result<Image, ImageEr
     let wants_warm = request.warm || manifest.warm;
     let (ours, archive) = if with_our_init {
         let (booted, whole) = initramfs(request, inputs, &kernel, &image)?;
-        image.warm = wants_warm.then(|| warm_image(&kernel, &image, booted, &whole));
+        let judges_warnings = manifest
+            .expect
+            .crash
+            .as_ref()
+            .is_some_and(|rule| *rule.get_ref() <= CrashRule::Warning);
+        image.warm = wants_warm.then(|| match judges_warnings && !manifest.modules.is_empty() {
+            true => Err(NotWarm::ModuleWarnings),
+            false => warm_image(&kernel, &image, booted, &whole),
+        });
         (linux::CMDLINE, Some(whole.finish()))
     } else {
         let reason = if kernel.linux.is_some() { NotWarm::OwnInit } else { NotWarm::NotLinux };

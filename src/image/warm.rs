@@ -20,6 +20,8 @@ pub enum NotWarm {
     OwnInit,
     #[error("a guest with a disk cannot start warm")]
     Disk,
+    #[error("its `crash` rule has to see the warnings of its modules as they load")]
+    ModuleWarnings,
     #[error("a copied file replaces one of the image's own folders")]
     ReplacesFolder,
 }

@@ -3,7 +3,9 @@
 use super::artifacts::escape_controls;
 use super::{Outcome, Verdict};
 use quick_junit::{NonSuccessKind, Report, SerializeError, TestCase, TestCaseStatus, TestSuite};
-use std::io::Write;
+use std::fs::File;
+use std::io::{Read, Write};
+use std::path::Path;
 use std::time::Duration;
 
 const NAME: &str = "guestscope";
@@ -11,6 +13,13 @@ const NAME: &str = "guestscope";
 /// XML 1.0 cannot hold control characters or these two, even by number.
 fn text(text: &str) -> String {
     escape_controls(text).replace(['\u{fffe}', '\u{ffff}'], "\u{fffd}")
+}
+
+/// Whether [`write`] made the file at `path`.
+pub fn is_ours(path: &Path) -> bool {
+    let mut head = String::new();
+    let read = File::open(path).and_then(|file| file.take(100).read_to_string(&mut head));
+    read.is_ok() && head.contains(&format!("<testsuites name=\"{NAME}\""))
 }
 
 pub fn write(

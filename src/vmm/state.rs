@@ -21,7 +21,6 @@ const MTRRS: [RangeInclusive<u32>; 5] =
     [0x200..=0x20f, 0x250..=0x250, 0x258..=0x259, 0x268..=0x26f, 0x2ff..=0x2ff];
 /// It has those of Hyper-V, which our guests are not offered.
 const HYPER_V_MSRS: RangeInclusive<u32> = 0x4000_0000..=0x4000_ffff;
-const MSR_TSC: u32 = 0x10;
 /// Days later than the end of any boot.
 const DISTANT_TSC: u64 = 1 << 50;
 /// A time on the TSC, so it is written after that.
@@ -208,6 +207,7 @@ mod tests {
     use crate::vmm::devices::Stream;
     use crate::vmm::{Exit, Halt, open_kvm};
     use crate::x86::bits::MSR_LSTAR;
+    use crate::x86::bits::MSR_TSC;
     use crate::x86::{PhysAddr, PhysMemory};
     use iced_x86::code_asm::*;
     use std::io::Write;

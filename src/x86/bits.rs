@@ -20,6 +20,7 @@ pub const RFLAGS_TF: u64 = 1 << 8;
 pub const RFLAGS_AC: u64 = 1 << 18;
 pub const DR6_STEPPED: u64 = 1 << 14;
 
+pub const MSR_TSC: u32 = 0x10;
 pub const MSR_EFER: u32 = 0xc000_0080;
 pub const MSR_LSTAR: u32 = 0xc000_0082;
 

@@ -179,6 +179,11 @@ fn long_a_guest_that_cannot_start_warm_starts_cold() {
         .expect(0)
         .saying("starting cold, as the guest has its own init");
     run(&["--disk=root.raw", "--", "/bin/init", "machine"]).expect(0).saying("with a disk cannot");
+    scratch.write(
+        "strict.toml",
+        "version = 1\ncommand = 'true'\nmodules = 'loop'\nexpect.crash = 'none'",
+    );
+    run(&["--image=strict.toml"]).expect(0).saying("has to see the warnings of its modules");
     run(&["--cmdline=rdinit=/none", "--", "true"])
         .expect(123)
         .saying("the guest crashed before its init was ready")

@@ -97,3 +97,11 @@ fn junit_on_standard_output_is_added_to_a_log() {
     let log = bash(&with_inputs(), commands).expect(0).stdout;
     assert!(log.starts_with("earlier\n") && log.contains("<?xml"), "{log}");
 }
+
+#[test]
+fn earlier_results_do_not_stand_for_a_run_that_is_killed() {
+    let commands = r#"gs test m.toml --junit results && test -s results && mkfifo lines || exit
+        "$G" test m.toml --junit results --repeat 10000 > lines &
+        exec 3< lines; read -u 3; kill -9 $!; test ! -s results"#;
+    bash(&with_inputs(), commands).expect(0);
+}

@@ -2,7 +2,7 @@
 //! scripts/kernel-matrix names. It ends in a panic, whose dump is then inspected.
 
 use crate::common::{Ran, Scratch, list, process};
-use crate::guest_output::{self, chosen_kernel};
+use crate::guest_output::{self, chosen_kernel, chosen_probes};
 use crate::inspect_target::{Target, symbols};
 use serde_json::{Value, json};
 use std::sync::LazyLock;
@@ -39,6 +39,7 @@ static RUN: LazyLock<Recording> = LazyLock::new(|| {
     scratch.compile("inspected.c", "inspected", &["-static"]);
     let strace = scratch.tool("sh", &["-c", "command -v strace"]).stdout;
     let mut command = scratch.command(&["record", crate::common::TIMEOUT, "--kernel", &KERNEL]);
+    command.args(chosen_probes());
     command.args(["-g", "-F400", "-e", "syscall,probe:read_zero", "--dump=core"]);
     command.arg("--cmdline=pti=on nox2apic iomem=relaxed unknown_nmi_panic printk.devkmsg=on");
     command.arg(format!("--copy={}:/bin/strace", strace.trim()));

@@ -4,9 +4,8 @@ use crate::capture::{CaptureConfig, OsConfig};
 use crate::probe::inline::{SideMemory, Tsc, layout};
 use crate::vmm::{self, Vcpu, Vm};
 use crate::x86::PhysAddr;
+use crate::x86::bits::MSR_TSC;
 use std::sync::Arc;
-
-const MSR_TSC: u32 = 0x10;
 
 /// A guest's side memory, which the first recording that can use it adds.
 #[derive(Default)]

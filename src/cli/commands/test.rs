@@ -124,8 +124,9 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     }
 }
 
-/// Opened before the tests, so that a wrong name fails at once, but changed only after them,
-/// when all that the manifests read is known.
+/// Opened before the tests, so that a wrong name fails at once, but written only after them, when
+/// all that the manifests read is known. An earlier run's results go at once, or they would stand
+/// for those of a run that is killed.
 struct JunitFile {
     path: PathBuf,
     file: File,
@@ -146,7 +147,11 @@ impl JunitFile {
             outputs::claim("--junit", &path, FileKind::Xml)?;
         }
         let file = File::options().append(true).create(true).open(&path);
-        Ok(Self { file: file.with_context(|| unwritable(&path))?, path })
+        let file = file.with_context(|| unwritable(&path))?;
+        if path.is_file() && !path.is_symlink() && runner::junit::is_ours(&path) {
+            file.set_len(0).with_context(|| unwritable(&path))?;
+        }
+        Ok(Self { file, path })
     }
 
     fn write(mut self, outcomes: &[Outcome], elapsed: Duration) -> anyhow::Result<()> {

@@ -113,4 +113,6 @@ pub struct SavedThread {
     pub syscall: Option<u32>,
     /// The kernel's, as it switched to another task.
     pub kernel_regs: BTreeMap<String, Hex>,
+    /// Why some of them are missing.
+    pub unreadable: Option<String>,
 }

@@ -4,6 +4,7 @@ use super::{Credentials, Environment, OpenFiles, Owner, SavedThread, Socket};
 use crate::guest::inspect::{Attribution, Hex, Process, Processes, Text};
 use crate::guest::linux::process::Ids;
 use crate::util::or_dash;
+use crate::x86::GuestText;
 use linux_raw_sys::general::{O_ACCMODE, O_PATH};
 use std::collections::BTreeMap;
 use std::io::{Result, Write};
@@ -249,6 +250,9 @@ pub fn saved_thread(out: &mut dyn Write, thread: &SavedThread) -> Result<()> {
         }
         writeln!(out, "\n  The program's registers, as it entered the kernel:")?;
         register_rows(out, regs)?;
+    }
+    if let Some(cause) = &thread.unreadable {
+        writeln!(out, "\n  Not all registers can be read: {}", GuestText::from(cause))?;
     }
     writeln!(out, "\n  The kernel's registers, as it switched to another task:")?;
     register_rows(out, &thread.kernel_regs)

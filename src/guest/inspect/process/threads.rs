@@ -35,8 +35,10 @@ impl Inspector<'_> {
         self.with_reader("reading saved registers", |reader| {
             let mut saved = Vec::new();
             for task in &threads {
-                let user = task.mm.map(|_| reader.user_state(task.address)).transpose()?;
-                let user = user.as_ref();
+                let user = task.mm.map(|_| reader.user_state(task.address)).transpose();
+                let in_kernel = reader.kernel_registers(task.address);
+                let failure = user.as_ref().err().or(in_kernel.as_ref().err());
+                let user = user.as_ref().ok().and_then(Option::as_ref);
                 saved.push(SavedThread {
                     task: task.into(),
                     state: kernel.task_state(self.target, task.address),
@@ -44,7 +46,8 @@ impl Inspector<'_> {
                     regs: user.map(|user| by_name(&user.registers)),
                     symbol: user.and_then(|user| names.place(user.get(Reg::Rip)?).symbol),
                     syscall: user.and_then(|user| u32::try_from(user.orig_ax as i32).ok()),
-                    kernel_regs: by_name(&reader.kernel_registers(task.address)?),
+                    kernel_regs: in_kernel.as_ref().map(|saved| by_name(saved)).unwrap_or_default(),
+                    unreadable: failure.map(ToString::to_string),
                 });
             }
             Ok(saved)

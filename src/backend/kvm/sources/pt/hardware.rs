@@ -8,6 +8,7 @@ use super::{
     packer::{Packed, Setting},
 };
 use crate::util::lock;
+use crate::x86::bits::MSR_TSC;
 use crate::{
     backend::kvm::sources::{
         SourceError, VcpuSource, VcpuStop,
@@ -35,7 +36,6 @@ use std::{
     time::Duration,
 };
 
-const MSR_TSC: u32 = 0x10;
 const RECORD_PAGES: usize = 16;
 /// How long a portion waits for the exit that tells how to read it.
 const EXIT_TIMEOUT: Duration = Duration::from_millis(1);
