@@ -8,7 +8,7 @@ use crate::guest::linux::KernelTypes;
 
 /// The places of LSTAR and STAR among the MSRs that `kvm-intel` swaps.
 const VMX_LSTAR: u64 = 1;
-const VMX_STAR: u64 = 3;
+const VMX_STAR: u64 = 5;
 /// Linux's segment selectors, in the upper half of STAR.
 const LINUX_STAR: u64 = 0x0023_0010;
 
