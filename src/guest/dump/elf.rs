@@ -25,12 +25,16 @@ pub(super) fn index<Elf: FileHeader<Endian = Le>>(
         _ => return Err(CoreError::Foreign("a core file of another architecture")),
     };
     let length = file.len() as u64;
+    let is_unfinished = header.e_flags(Le).0 & INCOMPLETE != 0;
     let mut stored = Vec::new();
     let mut ram = Vec::new();
     let mut needed = 0;
     let mut note_bytes = 0;
     for segment in header.program_headers(Le, file)? {
-        let (offset, size) = segment.file_range(Le);
+        let (offset, mut size) = segment.file_range(Le);
+        if is_unfinished {
+            size = size.min(length.saturating_sub(offset));
+        }
         let start: u64 = segment.p_paddr(Le).into();
         if size != 0 {
             needed = offset.saturating_add(size).max(needed);
@@ -53,7 +57,7 @@ pub(super) fn index<Elf: FileHeader<Endian = Le>>(
     }
     notes.finish()?;
     let mut segments = Segments::new(stored, ram);
-    if header.e_flags(Le).0 & INCOMPLETE != 0 {
+    if is_unfinished {
         segments.partial = Some(Partial::Unfinished);
     }
     // A vCPU's root can lie outside RAM, but our own dumps are known to be whole.
