@@ -75,6 +75,9 @@ pub fn hidden_modules(evidence: &mut Evidence) -> Outcome {
     let listed = whole_list(evidence, kernel.modules(&evidence.memory))?;
     let listed: FxHashSet<VirtAddr> = listed.iter().map(|module| module.address).collect();
     let found = kernel.modules_in_memory(&evidence.memory)?;
+    if found.is_empty() && !listed.is_empty() {
+        return Err(Because("the search finds not even the listed modules; it needs CONFIG_SYSFS"));
+    }
     for (address, name) in found.iter().filter(|(address, _)| !listed.contains(address)) {
         let text =
             format!("the module {name} is in memory at {address}, but not on the module list");
