@@ -115,6 +115,7 @@ pub fn idt(evidence: &mut Evidence) -> Outcome {
     let own = kernel.tables.translate(&evidence.memory, own)?;
     let mut seen = FxHashSet::default();
     let mut gates = 0;
+    let mut is_undecided = false;
     for (index, cpu) in without_fred(evidence)? {
         let length = (usize::from(cpu.idt.limit) + 1).min(VECTORS * GATE_SIZE);
         // Linux takes the table away before it reboots.
@@ -126,7 +127,9 @@ pub fn idt(evidence: &mut Evidence) -> Outcome {
         if place.is_err_and(|error| error.is_the_dumps_fault()) {
             continue;
         }
-        if place != Ok(own) && kernel.has_booted(&evidence.memory) != Ok(false) {
+        if place != Ok(own) && kernel.has_booted(&evidence.memory) == Ok(false) {
+            is_undecided = true;
+        } else if place != Ok(own) {
             let what = format!("IDTR of vCPU {index}");
             evidence.report_pointer(&what, base.0, "not to idt_table").vcpu = Some(index);
         }
@@ -135,6 +138,9 @@ pub fn idt(evidence: &mut Evidence) -> Outcome {
             tables.read(&evidence.memory, base, &mut table)?;
             gates += check_gates(evidence, &table)?;
         }
+    }
+    if is_undecided {
+        return Err(Because("a vCPU has another IDT, but the kernel is booting or has rodata=off"));
     }
     match gates {
         0 => Err(Because("no vCPU has an IDT")),
