@@ -132,6 +132,13 @@ impl Kernel {
         }
         let mut roots = FxHashSet::from_iter([self.tables.root.0]);
         roots.extend(spaces.into_iter().filter_map(|mm| self.mm_root(memory, mm).ok()));
+        // The kernel starts on other tables, whose memory it frees when it has booted.
+        if self.has_booted(memory) == Ok(false)
+            && let Some(early) = self.symbols.address("early_top_pgt")
+            && let Ok(root) = self.tables.translate(memory, early)
+        {
+            roots.insert(root.0);
+        }
         Ok(roots)
     }
 

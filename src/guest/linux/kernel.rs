@@ -37,6 +37,7 @@ pub(super) const VARIABLES: &[&str] = &[
     "cpu_caps_set",
     "cr4_pinned_bits",
     "current_task",
+    "early_top_pgt",
     "efi_mm",
     "gate_vma",
     "idle_threads",
