@@ -13,6 +13,8 @@ const MAX_PAUSE_HZ: u32 = 499;
 pub enum AttachedOptionError {
     #[error("{0} does not work on an attached guest, which cannot be stopped at an instruction")]
     NeedsTraps(String),
+    #[error("--probes inline does not work on an attached guest; use --probes patch")]
+    Inline,
     #[error("-e {0} needs --probes patch on an attached guest, which changes its kernel's code")]
     NeedsPatch(String),
     #[error(
@@ -77,7 +79,7 @@ impl RecordOptions {
             return Err(NeedsTraps("--probes debug-regs".into()));
         }
         if self.probes == ProbePolicy::Inline {
-            return Err(NeedsTraps("--probes inline".into()));
+            return Err(Inline);
         }
         if self.pt.is_some_and(|pt| pt.mode == PtMode::Soft) {
             return Err(NeedsTraps("--pt soft".into()));

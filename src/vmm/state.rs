@@ -7,6 +7,7 @@ use super::devices::Access;
 use super::error::{KvmContext, VmError};
 use super::vcpu::Vcpu;
 use super::vm::Vm;
+use crate::x86::bits::MSR_TSC;
 use kvm_bindings::nested::KvmNestedStateBuffer;
 use kvm_bindings::*;
 use kvm_ioctls::{Cap, Kvm};
@@ -207,7 +208,6 @@ mod tests {
     use crate::vmm::devices::Stream;
     use crate::vmm::{Exit, Halt, open_kvm};
     use crate::x86::bits::MSR_LSTAR;
-    use crate::x86::bits::MSR_TSC;
     use crate::x86::{PhysAddr, PhysMemory};
     use iced_x86::code_asm::*;
     use std::io::Write;

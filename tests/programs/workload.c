@@ -214,18 +214,28 @@ static void lifetimes(void)
     account("migrator", pid);
 }
 
+static long switch_count(void)
+{
+    const char *line = strstr(slurp("/proc/stat", 0), "ctxt ");
+    CHECK(line);
+    return atol(line + 5);
+}
+
 /* The kernel's own record of each switch, while its function tracer runs in what we probe too. */
 static void ftrace(void)
 {
     CHECK(mount("none", TRACING, "tracefs", 0, NULL) == 0 || access(TRACING "trace", F_OK) == 0);
-    const char *functions = getenv("FTRACE_FILTER"), *rounds = getenv("FTRACE_ROUNDS");
+    const char *functions = getenv("FTRACE_FILTER"), *wanted = getenv("FTRACE_SWITCHES");
     int traced = access(TRACING "set_ftrace_filter", F_OK) == 0;
     if (traced && functions)
         CHECK(try_put(TRACING "set_ftrace_filter", functions));
     CHECK(!traced || try_put(TRACING "current_tracer", "function"));
     CHECK(mkdir(TRACING "instances/switches", 0700) == 0 && chdir(TRACING "instances/switches") == 0);
-    CHECK(try_put("buffer_size_kb", rounds ? "16384" : "4096") && try_put("options/context-info", "0") && try_put("events/sched/sched_switch/enable", "1"));
-    pingpong_rounds(rounds ? atoi(rounds) : 5100);
+    CHECK(try_put("buffer_size_kb", wanted ? "16384" : "4096") && try_put("options/context-info", "0") && try_put("events/sched/sched_switch/enable", "1"));
+    long before = switch_count();
+    do
+        pingpong_rounds(5100);
+    while (wanted && switch_count() - before < atol(wanted));
     CHECK(try_put("tracing_on", "0"));
     int lines = 0;
     for (char *at = slurp(TRACING "trace", 0); (at = strstr(at, "<-")); at++)

@@ -62,9 +62,10 @@ pub fn chosen_probes() -> Option<String> {
 
 /// Records a program in Linux, on the stock kernel unless another has been chosen.
 pub fn record_program(scratch: &Scratch, flags: &[&str], program: &[&str]) -> Ran {
-    let mut command = scratch.command(&["record", TIMEOUT]);
+    let mut command = scratch.command(&["record"]);
+    let lacks = |name: &str| !flags.iter().any(|flag| flag.starts_with(name));
+    command.args(lacks("--timeout").then_some(TIMEOUT));
     command.args(chosen_kernel().map(|kernel| format!("--kernel={kernel}")));
-    command
-        .args(chosen_probes().filter(|_| !flags.iter().any(|flag| flag.starts_with("--probes"))));
+    command.args(chosen_probes().filter(|_| lacks("--probes")));
     command.args(flags).arg("--").args(program).output().unwrap().into()
 }

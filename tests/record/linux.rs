@@ -268,8 +268,8 @@ fn long_a_hundred_thousand_inline_switches_equal_sched_switch_under_pti() {
     let scratch = Scratch::default();
     scratch.compile("workload.c", "workload", &["-static", "-pthread"]);
     let mut flags =
-        vec!["--probes=inline", "--cpus=2", "--cmdline=pti=on", "--env=FTRACE_ROUNDS=51000"];
-    flags.push("--env=FTRACE_FILTER=*_task* switch_mm* do_exit __mmdrop");
+        vec!["--probes=inline", "--cpus=2", "--cmdline=pti=on", "--env=FTRACE_SWITCHES=100000"];
+    flags.extend(["--env=FTRACE_FILTER=*_task* switch_mm* do_exit __mmdrop", "--timeout=20m"]);
     let run = Recording::of(
         &scratch,
         record_program(&scratch, &flags, &["./workload", "ftrace", "machine"]),

@@ -70,6 +70,7 @@ fn what_an_attached_guest_cannot_give_is_refused_by_name() {
         ("-e switch", "-e switch needs --probes patch"),
         ("-e process", "-e process needs --probes patch"),
         ("--probes patch --without switch", "leave out --without switch"),
+        ("--probes inline", "--probes inline does not work"),
         ("--probes debug-regs", "--probes debug-regs does not work"),
         ("--pt soft", "--pt soft does not work"),
         ("--intr-regs=cr3,lstar", "cannot read lstar on"),

@@ -145,7 +145,7 @@ enum Command {
         #[arg(default_value = "*")]
         pattern: String,
     },
-    /// Save memory, registers and any --ring trace as an ELF core; with --pid, that process, for gdb
+    /// Save memory, registers and any trace so far as an ELF core; with --pid, that process, for gdb
     #[command(after_help = "Example:\n  guestscope inspect dump web.core --vm web")]
     Dump { file: PathBuf },
 }

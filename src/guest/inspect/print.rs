@@ -92,7 +92,7 @@ impl Operands<'_> {
     }
 
     fn variable(&mut self, name: &str, address: VirtAddr) -> Result<Operand, InspectError> {
-        let per_cpu = |kernel: &&Kernel| kernel.is_per_cpu(address);
+        let per_cpu = |kernel: &&Kernel| kernel.is_per_cpu(name, address);
         self.input = Some(
             match self.inspector.linux.ok().filter(per_cpu) {
                 Some(kernel) => {

@@ -253,10 +253,13 @@ impl Kernel {
         }
     }
 
-    /// Whether the variable at `address` has one copy for each CPU.
-    pub fn is_per_cpu(&self, address: VirtAddr) -> bool {
+    /// Whether the variable `name` at `address` has one copy for each CPU. Those of modules come
+    /// right after the kernel's own.
+    pub fn is_per_cpu(&self, name: &str, address: VirtAddr) -> bool {
+        const ROOM_FOR_MODULES: u64 = 64 << 10;
+        let room = if self.symbols.address(name).is_some() { 0 } else { ROOM_FOR_MODULES };
         let [start, end] = ["__per_cpu_start", "__per_cpu_end"].map(|it| self.symbols.address(it));
-        start.zip(end).is_some_and(|(start, end)| (start..end).contains(&address))
+        start.zip(end).is_some_and(|(start, end)| (start..end + room).contains(&address))
     }
 
     /// How many CPUs the kernel has made room for.
