@@ -177,9 +177,9 @@ impl ExitHandler {
         match *exit {
             // The stub's time is ours. That of an exit from it has been counted already.
             Exit::Interrupted(wakes) if stop.in_stub && wakes.contains(Wake::Timer) => {
-                if resume_ip.is_none_or(|out| stop.cx.cpu.rip.wrapping_sub(out) > OUT_BYTES) {
-                    stop.cx.state.tracer_ns += self.period_ns;
-                }
+                let is_at_exit = |out: u64| stop.cx.cpu.rip.wrapping_sub(out) <= OUT_BYTES;
+                let ns = if resume_ip.is_some_and(is_at_exit) { 0 } else { self.period_ns };
+                stop.cx.state.tracer_ns += ns;
             }
             // A tick that finds the guest where we let it go fell due in our own time.
             Exit::Interrupted(wakes)

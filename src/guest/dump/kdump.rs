@@ -68,12 +68,15 @@ struct Descriptor {
 
 const DESCRIPTOR_SIZE: u64 = size_of::<Descriptor>() as u64;
 
+/// A page's index, and its bytes.
+type CachedPage = (u64, Box<[u8]>);
+
 /// The stored pages, which count as lying one behind the other.
 pub(super) struct Pages {
     extents: Extents,
     descriptors: u64,
-    /// Each page has one possible place here, where it lies with its index.
-    cache: Mutex<Vec<Option<(u64, Box<[u8]>)>>>,
+    /// Each page has one possible place here.
+    cache: Mutex<Vec<Option<CachedPage>>>,
 }
 
 pub(super) fn index(file: &[u8]) -> Result<(Notes, Segments, Pages), CoreError> {
