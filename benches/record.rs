@@ -154,6 +154,7 @@ fn compare_with_gdb(scratch: &Scratch) {
         let probe = ["-e", "probe:finish_task_switch", "--pid=2"];
         let flags = [
             "record",
+            "--probes=patch",
             TIMEOUT,
             "-F0",
             "--host=emulated",

@@ -21,7 +21,7 @@ fn run(program: &str, folder: &Path, arguments: &str, stdout: Stdio) -> String {
 
 /// The microseconds that a call on a file took in each round, and those that a `getppid` took.
 fn rounds(program: &str, folder: &Path, events: &str) -> Vec<[f64; 2]> {
-    let arguments = format!("record --timeout 120s -F 0 -e {events} -- ./calls");
+    let arguments = format!("record --timeout 120s -F 0 --probes patch -e {events} -- ./calls");
     let micros = |nanos: &str| nanos.trim().parse::<f64>().unwrap() / 1e3;
     let output = run(program, folder, &arguments, Stdio::piped());
     output

@@ -130,6 +130,8 @@ def check_linux(name: str, probes: str) -> None:
         run.expect(f"{program} on {argument}", found, [result])
 
     samples = [sample for sample in run.events("sample") if sample["name"] in ["ping", "pong"]]
+    # In the middle of a switch, the stack is already the next task's, so the chain is marked as cut.
+    samples = [one for one in samples if not (one["stack_cut"] and "__switch_to" in [frame["symbol"] for frame in one["stack"]])]
     chains = [" ".join(frame["symbol"] or "?" for frame in sample["stack"]) for sample in samples]
     in_read = [chain for chain in chains if re.search(r"\bpipe_read\b", chain)]
     whole = r"pipe_read .*ksys_read .*do_syscall_64 entry_SYSCALL_64\w* \w*read\b"

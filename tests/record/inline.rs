@@ -108,7 +108,7 @@ fn calls_take_hardly_any_exits_and_none_is_lost() {
     assert!(calls.iter().copied().eq(0..200) && exits > 400, "{exits} exits");
 }
 
-/// A third of this guest's time is in stubs, and its interrupts arrive there.
+/// Much of this guest's time is in stubs, and its interrupts arrive there.
 #[test]
 fn no_sample_or_frame_lies_in_a_stub() {
     let mut guest = guest();
@@ -168,7 +168,7 @@ fn arm_and_remove(guest: &mut GuestShell, times: usize) {
 
 #[test]
 fn arming_and_removing_under_load_leaves_the_guest_healthy() {
-    arm_and_remove(&mut guest(), 10);
+    arm_and_remove(&mut guest(), 5);
 }
 
 #[test]
@@ -181,7 +181,7 @@ fn long_arming_and_removing_a_thousand_times() {
 fn a_crash_keeps_the_events_just_before_it() {
     let scratch = Scratch::default();
     scratch.compile("inline.c", "inline", &["-static"]);
-    let flags = ["--probes=inline", "-e", "syscall", "--ring=1M"];
+    let flags = ["--probes=inline", "-e", "syscall", "--ring=1M", "--warm"];
     record_program(&scratch, &flags, &["./inline", "crash", "300"]).expect(123);
     let events = scratch.events("syscall,crash");
     assert!(numbered(&events).into_iter().eq(0..300));

@@ -54,10 +54,10 @@ fn decode(address: u64, code: &[u8]) -> impl Iterator<Item = Instruction> {
 
 impl Displaced {
     /// The instructions from `site` on. The kernel finds the handler of a fault by its address, so
-    /// one that follows a pointer is moved only if it is known to have none: `may_fault`.
+    /// one that follows a pointer is moved only at a site that we know, and the user has not chosen: `is_known`.
     pub fn at(
         site: u64,
-        may_fault: bool,
+        is_known: bool,
         fixed: &FixedCode,
         read: ReadFunction,
     ) -> Result<Self, NotInline> {
@@ -68,12 +68,13 @@ impl Displaced {
         for instruction in decode(site, rest) {
             let is_last = instruction.next_ip().wrapping_sub(site) >= JUMP_BYTES;
             let is_movable = match instruction.flow_control() {
-                FlowControl::Next => is_plain(&instruction, may_fault),
+                FlowControl::Next => is_plain(&instruction, is_known),
                 FlowControl::Call => is_last && is_plain(&instruction, false),
                 FlowControl::ConditionalBranch => is_last && instruction.is_jcc_short_or_near(),
                 // One that leaves the function may be a kprobe's, which the guest will take out.
                 FlowControl::UnconditionalBranch => {
-                    is_last && function.contains(&instruction.near_branch_target())
+                    let is_ours = is_known && instruction.ip() == site && instruction.is_jmp_near();
+                    is_last && (is_ours || function.contains(&instruction.near_branch_target()))
                 }
                 _ => false,
             };
