@@ -10,7 +10,7 @@ use tools::Scratch;
 use tools::guest_shell::GuestShell;
 
 const TURNS: usize = 21;
-const COMPILE_TURNS: usize = 15;
+const COMPILE_TURNS: usize = 7;
 const TRACING: &str = "/sys/kernel/tracing";
 /// The guest's own events for a switch, a load of CR3 and a task's life, and for system calls.
 const DEFAULT_EVENTS: &str = "sched:sched_switch tlb:tlb_flush sched:sched_process_fork \
